@@ -1,0 +1,79 @@
+/* A model: the graph and weights as the user wrote them. Nothing changes it once it is made. */
+#pragma once
+
+#include "core/tensor.h"
+
+CI_C_BEGIN
+
+typedef enum { CI_AUTO, CI_NATIVE, CI_CUDNN, CI_CUBLAS, CI_CPU } ci_backend;
+typedef enum { CI_PRECISION_UNSET, CI_FP32, CI_TF32, CI_FP16 } ci_precision;
+
+/* Names in the order of the values, ending in NULL. */
+extern const char *const ci_backend_names[];
+extern const char *const ci_precision_names[];
+
+typedef struct {
+    const char *name;
+    ci_dtype dtype;
+    ci_shape shape;
+    const void *data; /* row-major and possibly unaligned: read it with ci_weight_read */
+} ci_weight;
+
+/* A layer has one result. The model's inputs are its first layers, with no type. */
+typedef struct {
+    const char *name;
+    const struct ci_layer_type *type;
+    const void *attrs;   /* the type's own struct, zeroed and then filled from its attribute table */
+    const char *weights; /* the prefix of its weights' names: the "weights" key, else its name */
+    const int *inputs;   /* indices of earlier layers */
+    int input_count;
+    ci_backend backend;
+    ci_precision precision;
+} ci_layer;
+
+typedef struct {
+    ci_shape shape;                      /* -1 where the caller chooses */
+    const char *size_names[CI_MAX_RANK]; /* of those sizes; equal names must get equal sizes */
+    const struct ci_recipe *recipe;      /* the "image" key, or NULL */
+} ci_input;
+
+typedef struct {
+    int layer;
+    cinfer_task task;
+    const char *const *labels;
+    int label_count;
+    const struct ci_decoding *decoding; /* how results come from the tensor: "scores" and a task's own keys */
+} ci_output;
+
+struct cinfer_model {
+    ci_pool pool;
+    int references;     /* changed atomically */
+    const char *source; /* the file's path, or a stand-in, for messages */
+    const char *metadata;
+    ci_precision precision;
+    ci_layer *layers; /* each after those that it reads */
+    ci_input *inputs;
+    ci_output *outputs;
+    ci_weight *weights; /* sorted by name */
+    int layer_count, input_count, output_count, weight_count;
+    /* If set, supplies the weights that the table lacks. Tests and fuzzers make random ones with it. */
+    const ci_weight *(*invent_weight)(const cinfer_model *model, const char *name, const ci_shape *shape);
+};
+
+/* Takes a reference, which cinfer_model_free gives back. */
+cinfer_model *ci_model_retain(const cinfer_model *model);
+/* -1 or NULL if there is none. */
+int ci_model_find_layer(const cinfer_model *model, const char *name);
+const ci_weight *ci_model_find_weight(const cinfer_model *model, const char *name);
+
+static inline void ci_weight_read(const ci_weight *weight, int64_t first, int64_t count, float *to) {
+    ci_to_floats(to, (const char *)weight->data + (size_t)first * ci_dtype_size(weight->dtype), weight->dtype, count);
+}
+
+static inline float ci_weight_at(const ci_weight *weight, int64_t index) {
+    float value;
+    ci_weight_read(weight, index, 1, &value);
+    return value;
+}
+
+CI_C_END

@@ -1,0 +1,86 @@
+/* The layer contract, second half: an implementation is one way to run a layer, alone or fused with its neighbours. */
+#pragma once
+
+#include "core/context.h"
+#include "core/layer.h"
+
+CI_C_BEGIN
+
+#define CI_MAX_FUSED 32
+
+/* One implementation covering one node or several. Each covered node that a node outside the step reads is one of
+ * its outputs, and the step must write it. Outputs never share storage with inputs. */
+typedef struct ci_step {
+    const struct ci_impl *impl;
+    ci_context *context;
+    ci_node *node; /* the one that the implementation was asked about */
+    ci_node *nodes[CI_MAX_FUSED];
+    int node_count;
+    int variant;
+    double cost; /* microseconds, estimated or measured */
+
+    void *state; /* impl->state_size bytes, zeroed before `propose` and copied with each offer */
+    size_t scratch_bytes;
+    void *scratch;     /* valid from `prepare` on; its contents don't last between runs */
+    bool uncapturable; /* `run` must be called for every run */
+    int position;      /* in the chain, from `prepare` on */
+
+    /* The framework's. */
+    struct ci_offers *offers;
+    struct ci_hold *holds;
+    void *graph_node, *graph_to_update;
+} ci_step;
+
+typedef struct ci_impl {
+    const char *name;
+    ci_backend backend;
+    size_t state_size;
+    /* Looks at step->node, may cover neighbours, and calls ci_offer for each variant that can run the result. It
+     * offers nothing where it can't serve, and may say why with ci_decline. NULL offers the node alone, at the cost
+     * of its memory traffic. */
+    void (*propose)(ci_step *step);
+    /* Optional: packs weights and fixes launch arguments. It is called again, after `release`, if tensors move. */
+    cinfer_status (*prepare)(ci_step *step);
+    /* On a GPU it only enqueues on step->context->stream: it allocates, chooses and waits for nothing. A step that
+     * touches a port launches exactly one kernel, and reads the port's `data` here. */
+    cinfer_status (*run)(ci_step *step);
+    /* Optional: undoes `prepare`, a failed one too. */
+    void (*release)(ci_step *step);
+} ci_impl;
+
+/* ---------------------------------------------------------------- for `propose` */
+
+/* Adds a node, or a view between two covered nodes, to the step. False if that would override the user's backend or
+ * precision for it, or if fusion is off. Setting step->node_count back uncovers the latest nodes. */
+bool ci_cover(ci_step *step, ci_node *node);
+bool ci_covers(const ci_step *step, const ci_node *node);
+/* The one node that reads this one, or NULL if there are more. */
+ci_node *ci_sole_reader(const ci_node *node);
+/* Is it a layer of the type with this name? */
+bool ci_node_is(const ci_node *node, const char *type);
+
+/* Offers the step as it stands. `variant` tells this implementation's offers for the same nodes apart. */
+void ci_offer(const ci_step *step, int variant, double cost);
+void ci_decline(const ci_step *step, const char *reason);
+
+/* Bytes that the step must read and write, and its arithmetic. */
+double ci_step_bytes(const ci_step *step);
+double ci_step_flops(const ci_step *step);
+/* A cost: the launch, and the larger of memory and arithmetic time for a kernel that reaches these shares of the
+ * device's peaks. The arithmetic peak is that of tensor cores in fp16, or of all threads on the CPU. */
+double ci_roofline(const ci_step *step, double memory_share, double arithmetic_share);
+
+/* Is this covered node read from outside the step? */
+bool ci_step_writes(const ci_step *step, const ci_node *node);
+
+/* ---------------------------------------------------------------- for `prepare` */
+
+/* Read-only memory on the step's device, aligned to 256 bytes and shared by all plans and clones of the net. The
+ * first request for this layer and tag calls `fill` on zeroed host memory. The step holds it until it is freed. */
+typedef cinfer_status (*ci_fill)(const void *argument, void *memory);
+cinfer_status ci_constant(ci_step *step, const ci_layer *layer, const char *tag, size_t bytes, ci_fill fill,
+                          const void *argument, const void **memory);
+/* node->weights[slot] as such a constant of floats; NULL for an absent weight. */
+cinfer_status ci_constant_floats(ci_step *step, const ci_node *node, int slot, const float **floats);
+
+CI_C_END

@@ -1,0 +1,154 @@
+#include "core/tensor.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+int64_t ci_shape_count(const ci_shape *shape) {
+    int64_t count = 1;
+    for (int i = 0; i < shape->rank; i++)
+        count *= shape->dims[i];
+    return count;
+}
+
+bool ci_shape_equal(const ci_shape *a, const ci_shape *b) {
+    return a->rank == b->rank && !memcmp(a->dims, b->dims, (size_t)a->rank * sizeof a->dims[0]);
+}
+
+ci_text ci_shape_text(const ci_shape *shape) {
+    ci_text result = {"["};
+    size_t at = 1;
+    for (int i = 0; i < shape->rank; i++)
+        at += (size_t)snprintf(result.text + at, sizeof result.text - at, "%s%" PRId64, i ? ", " : "", shape->dims[i]);
+    result.text[at] = ']';
+    return result;
+}
+
+ci_order ci_order_row_major(int rank) {
+    ci_order order = {{0}};
+    for (int i = 0; i < rank; i++)
+        order.axes[i] = i;
+    return order;
+}
+
+ci_order ci_order_channels_last(int rank) {
+    ci_order order = ci_order_row_major(rank);
+    for (int i = 1; i < rank; i++)
+        order.axes[i] = i + 1 < rank ? i + 1 : 1;
+    return order;
+}
+
+/* A repeated axis has no place in memory, so it goes outermost. Of equal strides, a size of 1 is the outer one. */
+static bool lies_outside(const ci_tensor *tensor, int a, int b) {
+    const int64_t stride_a = tensor->strides[a] ? tensor->strides[a] : INT64_MAX;
+    const int64_t stride_b = tensor->strides[b] ? tensor->strides[b] : INT64_MAX;
+    return stride_a != stride_b ? stride_a > stride_b : tensor->shape.dims[a] == 1 && tensor->shape.dims[b] > 1;
+}
+
+ci_order ci_order_of(const ci_tensor *tensor) {
+    ci_order order = {{0}};
+    for (int axis = 0; axis < tensor->shape.rank; axis++) {
+        int at = axis;
+        for (; at > 0 && lies_outside(tensor, axis, order.axes[at - 1]); at--)
+            order.axes[at] = order.axes[at - 1];
+        order.axes[at] = axis;
+    }
+    return order;
+}
+
+void ci_tensor_pack(ci_tensor *tensor, ci_order order, int multiple) {
+    int64_t stride = 1;
+    for (int i = tensor->shape.rank - 1; i >= 0; i--) {
+        tensor->strides[order.axes[i]] = stride;
+        stride = ci_round_up(stride * tensor->shape.dims[order.axes[i]], multiple);
+    }
+}
+
+int64_t ci_tensor_span(const ci_tensor *tensor) {
+    int64_t span = 1;
+    for (int i = 0; i < tensor->shape.rank; i++)
+        span += (tensor->shape.dims[i] - 1) * tensor->strides[i];
+    return span;
+}
+
+int64_t ci_tensor_offset(const ci_tensor *tensor, int64_t index) {
+    int64_t offset = 0;
+    for (int i = tensor->shape.rank - 1; i >= 0; i--) {
+        offset += index % tensor->shape.dims[i] * tensor->strides[i];
+        index /= tensor->shape.dims[i];
+    }
+    return offset;
+}
+
+int64_t ci_tensor_pitch(const ci_tensor *tensor, ci_order order, int64_t columns) {
+    int64_t walked = 1, pitch = 0;
+    for (int i = tensor->shape.rank - 1; i >= 0; i--) {
+        const int64_t size = tensor->shape.dims[order.axes[i]], stride = tensor->strides[order.axes[i]];
+        if (size == 1)
+            continue;
+        if (walked == columns)
+            pitch = stride;
+        else if (walked < columns && walked * size > columns)
+            pitch = columns; /* the axis runs on from one row into the next */
+        if (stride != (walked < columns ? walked : walked / columns * pitch))
+            return 0;
+        walked *= size;
+    }
+    if (walked == columns)
+        return ci_round_up(columns, 8); /* one row has no spacing, so give one that suits every kernel */
+    return walked % columns == 0 && pitch >= columns ? pitch : 0;
+}
+
+static float float_of_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static uint32_t bits_of_float(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* Both conversions choose by masks, not branches, so that their loops vectorise. */
+static uint32_t choose(bool condition, uint32_t yes, uint32_t no) { return no ^ ((yes ^ no) & -(uint32_t)condition); }
+
+static float widen_half(uint32_t half) {
+    const uint32_t shifted = (half & 0x7fff) << 13, exponent = half & 0x7c00;
+    const uint32_t subnormal = bits_of_float(float_of_bits(shifted + 0x38800000) - 0x1p-14f);
+    const uint32_t normal = shifted + choose(exponent == 0x7c00, 0x70000000, 0x38000000);
+    return float_of_bits((half & 0x8000) << 16 | choose(exponent == 0, subnormal, normal));
+}
+
+static uint16_t narrow_to_half(float value) {
+    const uint32_t bits = bits_of_float(value), size = bits & 0x7fffffff;
+    const uint32_t subnormal = bits_of_float(float_of_bits(size) + 0.5f) - 0x3f000000;
+    const uint32_t normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+    const uint32_t beyond = choose(size > 0x7f800000, 0x7e00, 0x7c00);
+    return (uint16_t)((bits >> 16 & 0x8000) |
+                      choose(size >= 0x47800000, beyond, choose(size < 0x38800000, subnormal, normal)));
+}
+
+void ci_to_floats(float *restrict to, const void *restrict from, ci_dtype dtype, int64_t count) {
+    if (dtype == CI_F32) {
+        memcpy(to, from, (size_t)count * sizeof *to);
+        return;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        uint16_t stored;
+        memcpy(&stored, (const char *)from + 2 * i, sizeof stored);
+        to[i] = dtype == CI_F16 ? widen_half(stored) : float_of_bits((uint32_t)stored << 16);
+    }
+}
+
+void ci_from_floats(void *restrict to, ci_dtype dtype, const float *restrict from, int64_t count) {
+    if (dtype == CI_F32) {
+        memcpy(to, from, (size_t)count * sizeof *from);
+        return;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        const uint16_t stored = narrow_to_half(from[i]);
+        memcpy((char *)to + 2 * i, &stored, sizeof stored);
+    }
+}

@@ -1,0 +1,60 @@
+/* Tensors: a logical shape in PyTorch's order, with strides over a buffer. */
+#pragma once
+
+#include "core/base.h"
+
+CI_C_BEGIN
+
+#define CI_MAX_RANK CINFER_MAX_RANK
+#define CI_MAX_ELEMENTS ((int64_t)1 << 40)
+
+/* CI_BF16 occurs in weight files only. */
+typedef enum { CI_F32, CI_F16, CI_BF16 } ci_dtype;
+
+typedef struct {
+    int rank;
+    int64_t dims[CI_MAX_RANK];
+} ci_shape;
+
+/* Elements between those that the strides reach hold anything, NaN included, and may belong to another tensor. A
+ * kernel may load them but never lets them into a result, and never writes them. */
+typedef struct {
+    ci_dtype dtype;
+    ci_shape shape;
+    int64_t strides[CI_MAX_RANK]; /* in elements, never negative; 0 repeats an element */
+    void *data;
+} ci_tensor;
+
+CI_INLINE size_t ci_dtype_size(ci_dtype dtype) { return dtype == CI_F32 ? 4 : 2; }
+
+int64_t ci_shape_count(const ci_shape *shape);
+bool ci_shape_equal(const ci_shape *a, const ci_shape *b);
+
+/* "[2, 3, 4]", for messages: ci_shape_text(&shape).text lives to the end of the statement. */
+typedef struct {
+    char text[24 * CI_MAX_RANK];
+} ci_text;
+ci_text ci_shape_text(const ci_shape *shape);
+
+/* An order lists the axes from the outermost in memory to the innermost. */
+typedef struct {
+    int axes[CI_MAX_RANK];
+} ci_order;
+ci_order ci_order_row_major(int rank);
+ci_order ci_order_channels_last(int rank);
+ci_order ci_order_of(const ci_tensor *tensor);
+
+/* Sets dense strides in that order, with the innermost axis padded to a multiple of `multiple` elements. */
+void ci_tensor_pack(ci_tensor *tensor, ci_order order, int multiple);
+/* Elements from the first to just past the last. */
+int64_t ci_tensor_span(const ci_tensor *tensor);
+/* The offset of the element whose row-major number is `index`. */
+int64_t ci_tensor_offset(const ci_tensor *tensor, int64_t index);
+/* Walked in `order`, is the tensor evenly spaced rows of `columns` adjacent elements? Gives their spacing, or 0. */
+int64_t ci_tensor_pitch(const ci_tensor *tensor, ci_order order, int64_t columns);
+
+/* Conversions between float and stored elements, which need not be aligned. Halves round to nearest even. */
+void ci_to_floats(float *to, const void *from, ci_dtype dtype, int64_t count);
+void ci_from_floats(void *to, ci_dtype dtype, const float *from, int64_t count);
+
+CI_C_END

@@ -1,0 +1,183 @@
+/* cinfer: neural-network inference on NVIDIA GPUs and CPUs. This is the only public header.
+ *
+ * A call that can fail returns a status; cinfer_last_error() then gives the cause. The library never prints, exits
+ * or aborts. Unless a comment says otherwise, it keeps no pointer that you pass in, and a pointer that it returns
+ * lives as long as the handle that you asked. Every *_free call accepts NULL. */
+#ifndef CINFER_H
+#define CINFER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* ---------------------------------------------------------------- errors */
+
+/* Later releases may add values: treat every one but CINFER_OK as a failure. */
+typedef enum cinfer_status {
+    CINFER_OK = 0,
+    CINFER_ERROR_ARGUMENT = 1,    /* a null handle, a wrong shape, an unknown option value */
+    CINFER_ERROR_FILE = 2,        /* a file can't be read or written */
+    CINFER_ERROR_FORMAT = 3,      /* a model, weight file or image breaks its format's rules, or a limit */
+    CINFER_ERROR_UNSUPPORTED = 4, /* a valid request that this build, device or backend can't meet */
+    CINFER_ERROR_MEMORY = 5,      /* host or device memory ran out */
+    CINFER_ERROR_DEVICE = 6,      /* the GPU is absent or has failed */
+    CINFER_ERROR_OVERFLOW = 7     /* finite input gave a non-finite result in fp16 */
+} cinfer_status;
+
+/* The message of this thread's latest failure. It lives until the thread's next failure. */
+const char *cinfer_last_error(void);
+const char *cinfer_version(void);
+
+/* ---------------------------------------------------------------- tensors */
+
+#define CINFER_MAX_RANK 8
+
+typedef enum cinfer_dtype { CINFER_FLOAT32 = 0, CINFER_FLOAT16 = 1 } cinfer_dtype;
+typedef enum cinfer_layout { CINFER_NCHW = 0 /* row-major, any rank */, CINFER_NHWC = 1 /* rank 4 */ } cinfer_layout;
+typedef enum cinfer_memory { CINFER_HOST = 0, CINFER_DEVICE = 1 } cinfer_memory;
+
+/* Densely packed elements that you own. A zeroed struct means float32, row-major, on the host. */
+typedef struct cinfer_tensor {
+    void *data;
+    cinfer_dtype dtype;
+    cinfer_layout layout;
+    cinfer_memory memory;
+    int rank;
+    int64_t shape[CINFER_MAX_RANK]; /* PyTorch's logical order (N, C, H, W), whatever the layout */
+} cinfer_tensor;
+
+/* ---------------------------------------------------------------- models: immutable, shareable between threads */
+
+typedef struct cinfer_model cinfer_model;
+
+typedef enum cinfer_task {
+    CINFER_TASK_NONE = 0,
+    CINFER_TASK_CLASSIFY = 1,
+    CINFER_TASK_DETECT = 2,
+    CINFER_TASK_SEGMENT = 3
+} cinfer_task;
+
+cinfer_status cinfer_model_load(const char *path, cinfer_model **model);
+/* `weights` holds a safetensors file, or is NULL. Labels must be listed in the JSON itself. Both are copied. */
+cinfer_status cinfer_model_load_memory(const char *json, size_t json_size, const void *weights, size_t weights_size,
+                                       cinfer_model **model);
+/* Nets keep their model alive, so you may free it once they exist. */
+void cinfer_model_free(cinfer_model *model);
+
+/* Queries give 0 or NULL for a null model or an index out of range. */
+int cinfer_model_input_count(const cinfer_model *model);
+const char *cinfer_model_input_name(const cinfer_model *model, int input);
+/* Returns the rank. A size that the caller chooses, such as the batch, is -1. */
+int cinfer_model_input_shape(const cinfer_model *model, int input, int64_t shape[CINFER_MAX_RANK]);
+int cinfer_model_output_count(const cinfer_model *model);
+const char *cinfer_model_output_name(const cinfer_model *model, int output);
+cinfer_task cinfer_model_task(const cinfer_model *model, int output);
+int cinfer_model_label_count(const cinfer_model *model, int output);
+const char *cinfer_model_label(const cinfer_model *model, int output, int index);
+/* The file's "metadata" as JSON text, or NULL. */
+const char *cinfer_model_metadata(const cinfer_model *model);
+
+/* ---------------------------------------------------------------- building a model in C */
+
+typedef struct cinfer_builder cinfer_builder;
+
+cinfer_status cinfer_builder_create(cinfer_builder **builder);
+/* Each `json` is one object, written as in the model file's "inputs", "layers" or "outputs". */
+cinfer_status cinfer_builder_add_input(cinfer_builder *builder, const char *json);
+cinfer_status cinfer_builder_add_layer(cinfer_builder *builder, const char *json);
+cinfer_status cinfer_builder_add_output(cinfer_builder *builder, const char *json);
+/* Copies one row-major host tensor, or every tensor of a safetensors file. */
+cinfer_status cinfer_builder_add_weight(cinfer_builder *builder, const char *name, const cinfer_tensor *weight);
+cinfer_status cinfer_builder_load_weights(cinfer_builder *builder, const char *path);
+
+/* A custom layer's callbacks return 0 on success. `shape` fills in the output's rank and shape. `run` gets row-major
+ * float32 tensors in the net's memory, and on a GPU enqueues its work on `stream`, a cudaStream_t. */
+typedef int (*cinfer_shape_callback)(void *user, const cinfer_tensor *inputs, int input_count, cinfer_tensor *output);
+typedef int (*cinfer_run_callback)(void *user, const cinfer_tensor *inputs, int input_count,
+                                   const cinfer_tensor *output, void *stream);
+/* `run` only enqueues the same work each time, so it may be recorded in a CUDA graph instead of being called. */
+#define CINFER_CUSTOM_CAPTURABLE 1u
+/* `json` has "name" and, if needed, "inputs". `user` must outlive the model and its nets. */
+cinfer_status cinfer_builder_add_custom_layer(cinfer_builder *builder, const char *json, cinfer_shape_callback shape,
+                                              cinfer_run_callback run, void *user, unsigned flags);
+
+/* Checks the graph and makes a model of it. Free the builder afterwards, whatever the result. */
+cinfer_status cinfer_builder_finish(cinfer_builder *builder, cinfer_model **model);
+void cinfer_builder_free(cinfer_builder *builder);
+
+/* ---------------------------------------------------------------- options */
+
+typedef struct cinfer_options cinfer_options;
+
+cinfer_status cinfer_options_create(cinfer_options **options);
+void cinfer_options_free(cinfer_options *options);
+/* "auto" (the default: the first GPU, else the CPU), "cpu", "cuda" or "cuda:N". */
+cinfer_status cinfer_options_set_device(cinfer_options *options, const char *device);
+/* "fp32", "tf32" or "fp16", for the layers that match the glob `layers`, or for the net if that is NULL. The default
+ * is the model's. The CPU always computes in fp32. */
+cinfer_status cinfer_options_set_precision(cinfer_options *options, const char *layers, const char *precision);
+/* "auto", "native", "cudnn", "cublas" or "cpu". A choice for named layers must be met; with `layers` NULL it applies
+ * wherever that backend can serve. Of two globs that match, the later wins. */
+cinfer_status cinfer_options_set_backend(cinfer_options *options, const char *layers, const char *backend);
+/* Non-zero: choose kernels by timing them, and keep the times in a cache. */
+cinfer_status cinfer_options_set_tune(cinfer_options *options, int tune);
+/* Threads for layers on the CPU. 0, the default, is one for each core that the process may use. */
+cinfer_status cinfer_options_set_threads(cinfer_options *options, int threads);
+/* Makes a layer's result an output of the net. The layers that you add replace the model's outputs. */
+cinfer_status cinfer_options_add_output(cinfer_options *options, const char *layer);
+
+/* ---------------------------------------------------------------- devices */
+
+/* Fails, with the reason, when there is no usable GPU. */
+cinfer_status cinfer_device_count(int *count);
+/* Starts the GPU, which takes a quarter of a second once in a process, and describes it as a JSON object. The text
+ * lives until this thread's next such call. */
+cinfer_status cinfer_device_describe(int index, const char **json);
+
+/* ---------------------------------------------------------------- nets: a model on one device, one thread at a time */
+
+typedef struct cinfer_net cinfer_net;
+
+/* `options` may be NULL. */
+cinfer_status cinfer_net_create(const cinfer_model *model, const cinfer_options *options, cinfer_net **net);
+/* A net for another thread, with the same options. The two share their packed weights. */
+cinfer_status cinfer_net_clone(const cinfer_net *net, cinfer_net **clone);
+/* Waits for the net's work. */
+void cinfer_net_free(cinfer_net *net);
+
+/* The CUDA device's index, or -1 on the CPU. */
+int cinfer_net_device(const cinfer_net *net);
+/* Why "auto" chose the CPU, or NULL. */
+const char *cinfer_net_notice(const cinfer_net *net);
+int cinfer_net_output_count(const cinfer_net *net);
+
+/* Does all the planning, tuning and allocation that a run with such tensors needs, and fills in the rank and shape of
+ * each output. No `data` is read. A net keeps the 16 shapes that it used last. */
+cinfer_status cinfer_net_prepare(cinfer_net *net, const cinfer_tensor *inputs, int input_count, cinfer_tensor *outputs,
+                                 int output_count);
+/* Runs and waits, after any work on CUDA's default stream. Outputs have the shapes that cinfer_net_prepare gives. */
+cinfer_status cinfer_net_run(cinfer_net *net, const cinfer_tensor *inputs, int input_count,
+                             const cinfer_tensor *outputs, int output_count);
+/* Enqueues a run on `stream`, a cudaStream_t, and returns. All tensors are on the device and must live until the
+ * work is done. Runs of one net share storage: keep them on one stream, or order the streams yourself. */
+cinfer_status cinfer_net_run_async(cinfer_net *net, const cinfer_tensor *inputs, int input_count,
+                                   const cinfer_tensor *outputs, int output_count, void *stream);
+
+/* These three take the shapes and formats of `inputs`, and read no `data`. Reports are JSON objects, which may gain
+ * keys; the text lives until the net's next report. */
+cinfer_status cinfer_net_describe(cinfer_net *net, const cinfer_tensor *inputs, int input_count, const char **json);
+/* As cinfer_net_describe, with the time of each step. */
+cinfer_status cinfer_net_profile(cinfer_net *net, const cinfer_tensor *inputs, int input_count, const char **json);
+/* Warms up, then times `runs` whole runs on random input in the net's own memory. */
+cinfer_status cinfer_net_bench(cinfer_net *net, const cinfer_tensor *inputs, int input_count, int runs,
+                               float *milliseconds);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,46 @@
+/* A plan: the steps that run a model at one set of input shapes. Each pass has its own file. */
+#pragma once
+
+#include "core/options.h"
+#include "core/step.h"
+
+CI_C_BEGIN
+
+typedef struct ci_plan {
+    ci_pool pool;
+    const cinfer_model *model;
+    const cinfer_options *options;
+    ci_context *context;
+
+    ci_node **nodes;            /* each after its inputs */
+    ci_node **inputs, **outputs; /* the ports */
+    int node_count, input_count, output_count;
+
+    ci_step **offers; /* every step that an implementation offered */
+    int offer_count;
+    ci_step **steps; /* the chosen ones, in running order */
+    int step_count;
+
+    size_t *places;     /* by node index: where an owner's storage starts in the arena */
+    size_t scratch_at;  /* the steps' scratch, which they all share */
+    size_t arena_bytes;
+    ci_step constants; /* holds the tensors of constant layers */
+    bool prepared;
+} ci_plan;
+
+/* Runs the passes from shapes to offers. Of `inputs` it reads all but `data` and `memory`; of `outputs`, which has
+ * one entry for each of the net's outputs, only `dtype` and `layout`. The first three arguments outlive the plan. */
+cinfer_status ci_plan_create(const cinfer_model *model, const cinfer_options *options, ci_context *context,
+                             const cinfer_tensor *inputs, const cinfer_tensor *outputs, ci_plan **plan);
+/* Replaces the offers' estimated costs with measured ones. */
+cinfer_status ci_plan_tune(ci_plan *plan);
+/* Chooses the offers that cover every node at the least cost, and places their tensors in an arena. It may be called
+ * again with other costs. */
+cinfer_status ci_plan_choose(ci_plan *plan);
+/* Points the tensors into `arena`, of arena_bytes aligned to 256, and prepares the steps. */
+cinfer_status ci_plan_prepare(ci_plan *plan, void *arena);
+/* Calls each step's `run`, once the ports have their `data`. */
+cinfer_status ci_plan_run(ci_plan *plan);
+void ci_plan_free(ci_plan *plan);
+
+CI_C_END

@@ -1,0 +1,72 @@
+/* A convolution or dense layer together with the neighbours that it absorbs:
+ *
+ *     output = activation(scale * convolve(input) + shift + residual)
+ *
+ * Bias, batch norm and per-channel constants fold into `scale` and `shift`. A dense layer is a 1x1 convolution over
+ * `batch` images of one pixel. Every fast implementation of either layer, on any backend, starts from this. */
+#pragma once
+
+#include "activation/activation.h"
+
+CI_C_BEGIN
+
+#define CI_MAX_FOLDED 4
+
+/* A node's tensor seen as pixels of adjacent channels, `pitch` elements apart. On a GPU each starts on 16 bytes. */
+typedef struct {
+    ci_node *node;
+    int64_t pitch;
+} ci_pixels;
+
+typedef struct {
+    ci_node *head;                     /* weights[0] is [out_channels, in_channels / groups, kernel_h, kernel_w] */
+    ci_pixels input, residual, output; /* residual.node may be NULL */
+    int batch, groups;                 /* batch times height times width is below 2^31, in and out */
+    int in_h, in_w, in_channels, out_h, out_w, out_channels;
+    int kernel_h, kernel_w, stride_h, stride_w, dilation_h, dilation_w, pad_top, pad_left;
+    const ci_node *folded[CI_MAX_FOLDED];
+    int folded_count;
+    ci_activation activation; /* an identity has min and max at infinity */
+} ci_product;
+
+/* What a caller can absorb besides folded layers: CI_TAKE(function) for each activation, and a residual. */
+#define CI_TAKE(function) (1u << (function))
+#define CI_TAKE_CLAMPS (CI_TAKE(CI_RELU) | CI_TAKE(CI_RELU6) | CI_TAKE(CI_CLIP))
+#define CI_TAKE_ACTIVATIONS (CI_TAKE(CI_LAST_FUSED + 1) - 1)
+#define CI_TAKE_RESIDUAL (1u << 31)
+#define CI_TAKE_ALL (CI_TAKE_ACTIVATIONS | CI_TAKE_RESIDUAL)
+
+/* Covers `head` and as much of its tail as `takes` allows. False if `head` is NULL, is neither a conv2d nor a dense
+ * layer, or can't be covered. Where two products meet in one addition, the later one takes it. */
+bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *product);
+
+/* Follows sole readers through views that keep each element in its place, covering them, and gives the first other
+ * reader, not yet covered. NULL if a node on the way has several readers. */
+ci_node *ci_reader_through_views(ci_step *step, ci_node *node);
+
+/* Fills out_channels values each. */
+void ci_product_fold(const ci_product *product, float *scale, float *shift);
+
+/* ci_constant for something made from this product's folded weights. `layout` names the packing. */
+cinfer_status ci_product_constant(ci_step *step, const ci_product *product, const char *layout, size_t bytes,
+                                  ci_fill fill, const void *argument, const void **memory);
+
+/* The scaled weights as [out_channels][kernel_h][kernel_w][in_channels / groups], in the layer's element type, with
+ * zeros that pad the last axis to a multiple of `multiple`. */
+cinfer_status ci_product_weights(ci_step *step, const ci_product *product, int multiple, const void **weights);
+/* `shift`, with zeros up to a multiple of 256 values. */
+cinfer_status ci_product_shift(ci_step *step, const ci_product *product, const float **shift);
+
+CI_C_END
+
+CI_INLINE int64_t ci_product_pixels(const ci_product *p) { return (int64_t)p->batch * p->out_h * p->out_w; }
+
+/* Does each output pixel read just the input pixel of the same number? */
+CI_INLINE bool ci_product_is_pointwise(const ci_product *p) {
+    return p->kernel_h == 1 && p->kernel_w == 1 && p->stride_h == 1 && p->stride_w == 1 && !p->pad_top &&
+           !p->pad_left && p->in_h == p->out_h && p->in_w == p->out_w;
+}
+
+CI_INLINE bool ci_product_is_depthwise(const ci_product *p) {
+    return p->groups == p->in_channels && p->groups == p->out_channels;
+}
