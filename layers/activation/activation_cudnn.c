@@ -1,0 +1,5 @@
+#include "core/step.h"
+
+static void propose(ci_step *step) { ci_decline(step, "not written yet"); }
+
+const ci_impl ci_activation_cudnn = {.name = "activation_cudnn", .backend = CI_CUDNN, .propose = propose};

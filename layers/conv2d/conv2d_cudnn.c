@@ -1,0 +1,5 @@
+#include "core/step.h"
+
+static void propose(ci_step *step) { ci_decline(step, "not written yet"); }
+
+const ci_impl ci_conv2d_cudnn = {.name = "conv2d_cudnn", .backend = CI_CUDNN, .propose = propose};
