@@ -176,6 +176,75 @@ cinfer_status cinfer_net_profile(cinfer_net *net, const cinfer_tensor *inputs, i
 cinfer_status cinfer_net_bench(cinfer_net *net, const cinfer_tensor *inputs, int input_count, int runs,
                                float *milliseconds);
 
+/* ---------------------------------------------------------------- images: immutable, shareable between threads */
+
+typedef struct cinfer_image cinfer_image;
+
+/* Eight bits a channel. Alpha is ignored. */
+typedef enum cinfer_pixel_format {
+    CINFER_PIXELS_RGB = 0,
+    CINFER_PIXELS_BGR = 1,
+    CINFER_PIXELS_RGBA = 2,
+    CINFER_PIXELS_BGRA = 3,
+    CINFER_PIXELS_GRAY = 4
+} cinfer_pixel_format;
+
+/* JPEG, PNG, WebP, BMP, GIF and PNM are told apart by their content. */
+cinfer_status cinfer_image_load(const char *path, cinfer_image **image);
+cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image **image);
+/* Copies the pixels. Rows start `stride` bytes apart; 0 means no gap. */
+cinfer_status cinfer_image_from_pixels(const void *pixels, cinfer_pixel_format format, int width, int height,
+                                       size_t stride, cinfer_image **image);
+void cinfer_image_free(cinfer_image *image);
+
+/* The image format that a file's first 32 bytes announce, such as "JPEG" or "HEIC", readable or not; else NULL. */
+const char *cinfer_image_format(const void *bytes, size_t size);
+/* A file's stored size, from its header alone. */
+cinfer_status cinfer_image_measure(const void *bytes, size_t size, int *width, int *height);
+
+/* The shape, [1, channels, height, width], that the model's recipe gives an image. With `image` NULL, the shape that
+ * it gives a square one. */
+cinfer_status cinfer_model_image_shape(const cinfer_model *model, const cinfer_image *image, int64_t shape[4]);
+/* Applies the recipe on the net's device, and waits. `tensor` has that shape, with `count` for its first size. */
+cinfer_status cinfer_net_preprocess(cinfer_net *net, cinfer_image *const *images, int count,
+                                    const cinfer_tensor *tensor);
+
+/* ---------------------------------------------------------------- results: one batch's, one thread at a time */
+
+typedef struct cinfer_results cinfer_results;
+
+/* Runs images as one batch, and waits. The recipe must give them all one shape. Results may outlive the net. */
+cinfer_status cinfer_net_predict(cinfer_net *net, cinfer_image *const *images, int count, cinfer_results **results);
+/* The same for tensors, whose first input then stands for the images. */
+cinfer_status cinfer_net_predict_tensors(cinfer_net *net, const cinfer_tensor *inputs, int input_count,
+                                         cinfer_results **results);
+void cinfer_results_free(cinfer_results *results);
+
+/* A raw output, as row-major float32 on the host. Row i of its first axis belongs to image i. */
+const cinfer_tensor *cinfer_results_output(const cinfer_results *results, int output);
+cinfer_task cinfer_results_task(const cinfer_results *results, int output);
+
+/* Only the library makes these, so later releases may add members at the end. */
+typedef struct cinfer_finding {
+    int index;         /* of the class */
+    const char *label; /* NULL if the output has no labels */
+    double score;      /* for segment, the class's share of the pixels */
+    float box[4];      /* detect: left, top, right and bottom, in the image's pixels */
+    int64_t pixels;    /* segment: how many of the image's pixels have this class */
+} cinfer_finding;
+
+/* One image's top classes, its boxes, or the classes in its mask, by the output's task: the best first, and at most
+ * `limit` unless that is 0. The list lives until the next such call on these results. */
+cinfer_status cinfer_results_find(cinfer_results *results, int output, int row, int limit,
+                                  const cinfer_finding *const **findings, int *count);
+/* The size that boxes, masks and drawings refer to: the image's, once the recipe has turned it upright. */
+cinfer_status cinfer_results_size(const cinfer_results *results, int row, int *width, int *height);
+/* Fills in the class of each of those pixels, row by row, or -1 where the recipe cropped it away. */
+cinfer_status cinfer_results_mask(const cinfer_results *results, int output, int row, int32_t *classes);
+/* Fills in that many RGB pixels with `image`, the one of this row, under its findings. */
+cinfer_status cinfer_results_draw(const cinfer_results *results, int output, int row, const cinfer_image *image,
+                                  uint8_t *rgb);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }
