@@ -5,10 +5,14 @@
 
 CI_C_BEGIN
 
+#define CI_MAX_LAYERS 16384 /* inputs included */
+#define CI_MAX_OUTPUTS 1024
+#define CI_MAX_TENSORS 65536
+
 typedef enum { CI_AUTO, CI_NATIVE, CI_CUDNN, CI_CUBLAS, CI_CPU } ci_backend;
 typedef enum { CI_PRECISION_UNSET, CI_FP32, CI_TF32, CI_FP16 } ci_precision;
 
-/* Names in the order of the values, ending in NULL. */
+/* Names in the order of the values, ending in NULL. That of CI_PRECISION_UNSET is empty. */
 extern const char *const ci_backend_names[];
 extern const char *const ci_precision_names[];
 
@@ -17,6 +21,8 @@ typedef struct {
     ci_dtype dtype;
     ci_shape shape;
     const void *data; /* row-major and possibly unaligned: read it with ci_weight_read */
+    /* If set, the file's name for a type that we can't read, such as "I64". The shape is then [0]. */
+    const char *foreign_type;
 } ci_weight;
 
 /* A layer has one result. The model's inputs are its first layers, with no type. */
@@ -39,6 +45,7 @@ typedef struct {
 
 typedef struct {
     int layer;
+    const char *name; /* the "name" key, else the layer's */
     cinfer_task task;
     const char *const *labels;
     int label_count;
@@ -65,6 +72,8 @@ cinfer_model *ci_model_retain(const cinfer_model *model);
 /* -1 or NULL if there is none. */
 int ci_model_find_layer(const cinfer_model *model, const char *name);
 const ci_weight *ci_model_find_weight(const cinfer_model *model, const char *name);
+/* Orders weights by name, for qsort. */
+int ci_weight_compare(const void *a, const void *b);
 
 static inline void ci_weight_read(const ci_weight *weight, int64_t first, int64_t count, float *to) {
     ci_to_floats(to, (const char *)weight->data + (size_t)first * ci_dtype_size(weight->dtype), weight->dtype, count);
