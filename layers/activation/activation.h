@@ -20,6 +20,42 @@ typedef enum {
     CI_SILU,
     CI_GELU,
     CI_GELU_TANH,
+    CI_ELU,
+    CI_SELU,
+    CI_CELU,
+    CI_TANH,
+    CI_MISH,
+    CI_SOFTPLUS,
+    CI_SOFTSIGN,
+    CI_LOG_SIGMOID,
+    CI_THRESHOLD,
+    CI_SHRINK,
+    CI_EXP,
+    CI_EXPM1,
+    CI_LOG,
+    CI_LOG1P,
+    CI_SQRT,
+    CI_RSQRT,
+    CI_ABS,
+    CI_NEG,
+    CI_RECIPROCAL,
+    CI_ERF,
+    CI_FLOOR,
+    CI_CEIL,
+    CI_ROUND,
+    CI_TRUNC,
+    CI_SIGN,
+    CI_SIN,
+    CI_COS,
+    CI_TAN,
+    CI_ASIN,
+    CI_ACOS,
+    CI_ATAN,
+    CI_SINH,
+    CI_COSH,
+    CI_ASINH,
+    CI_ACOSH,
+    CI_ATANH,
     CI_LAST_FUSED = CI_GELU_TANH
 } ci_function;
 
@@ -41,10 +77,9 @@ CI_INLINE float ci_clamp(float x, float low, float high) {
     return x > high ? high : x;
 }
 
+/* The functions that can be fused. functions.h has the rest. */
 CI_INLINE float ci_activate(const ci_activation *a, float x) {
     switch (a->function) {
-    case CI_IDENTITY:
-        return x;
     case CI_RELU:
     case CI_RELU6:
     case CI_CLIP:
@@ -63,6 +98,7 @@ CI_INLINE float ci_activate(const ci_activation *a, float x) {
         return 0.5f * x * erfcf(-0.70710678f * x);
     case CI_GELU_TANH:
         return 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+    default:
+        return x;
     }
-    return x;
 }

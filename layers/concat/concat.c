@@ -1,0 +1,76 @@
+#include "elementwise/elementwise.h"
+
+static const ci_attr attrs[] = {
+    {"axis", CI_ATTR_INT, 0, "1", -CI_MAX_RANK, CI_MAX_RANK - 1, "The one axis on which the inputs' sizes may differ."},
+    {0}};
+
+static int joined_axis(const ci_node *node) { return ci_axis_of(node, *(const int *)node->attrs); }
+
+static cinfer_status shape(ci_node *node) {
+    CI_TRY(ci_need_axis(node, *(const int *)node->attrs));
+    const int axis = joined_axis(node);
+    const ci_shape *first = &ci_input_of(node, 0)->shape;
+    node->tensor.shape = *first;
+    for (int i = 1; i < node->input_count; i++) {
+        const ci_shape *part = &ci_input_of(node, i)->shape;
+        ci_shape wanted = *first;
+        wanted.dims[axis] = part->dims[axis];
+        if (!ci_shape_equal(part, &wanted))
+            return ci_bad_shape("its inputs are %s and %s, but may differ on axis %d only", ci_shape_text(first).text,
+                                ci_shape_text(part).text, axis);
+        /* The planner refuses the result long before this limit, which only keeps the sum from overflowing. */
+        node->tensor.shape.dims[axis] = ci_min(node->tensor.shape.dims[axis] + part->dims[axis], INT64_MAX / 2);
+    }
+    return CINFER_OK;
+}
+
+/* Does the input already lie in the output, from `start` on? */
+static bool is_in_place(const ci_node *node, const ci_node *input, int64_t start) {
+    bool same =
+        input->owner == node->owner && input->offset == node->offset + start * node->tensor.strides[joined_axis(node)];
+    for (int i = 0; same && i < node->tensor.shape.rank; i++)
+        same = input->tensor.shape.dims[i] == 1 || input->tensor.strides[i] == node->tensor.strides[i];
+    return same;
+}
+
+static void propose(ci_step *step) {
+    const ci_node *node = step->node;
+    const int axis = joined_axis(node);
+    int64_t start = 0, copied = 0;
+    for (int i = 0; i < node->input_count; i++) {
+        const int64_t size = ci_input_of(node, i)->shape.dims[axis];
+        copied += is_in_place(node, node->inputs[i], start) ? 0 : size;
+        start += size;
+    }
+    ci_offer(step, 0, ci_roofline(step, 0.8, 1) * (double)copied / (double)node->tensor.shape.dims[axis]);
+}
+
+static cinfer_status run(ci_step *step) {
+    const ci_node *node = step->node;
+    const int axis = joined_axis(node);
+    int64_t start = 0;
+    for (int i = 0; i < node->input_count; i++) {
+        ci_tensor part = node->tensor;
+        part.shape = ci_input_of(node, i)->shape;
+        part.data = ci_element_at(&node->tensor, start * part.strides[axis]);
+        const ci_elementwise copy = {CI_FIRST, {CI_IDENTITY}, &part, {ci_input_of(node, i)}};
+        if (!is_in_place(node, node->inputs[i], start))
+            CI_TRY(CI_ON_DEVICE(ci_elementwise, step, &copy));
+        start += part.shape.dims[axis];
+    }
+    return CINFER_OK;
+}
+
+static const ci_impl *const impls[] = {CI_CPU_AND_CUDA("concat", .propose = propose, .run = run) NULL};
+
+const ci_layer_type ci_concat_type = {
+    .name = "concat",
+    .help = "Joins its inputs end to end along an axis.",
+    .min_inputs = 1,
+    .max_inputs = INT_MAX,
+    .attrs = attrs,
+    .attrs_size = sizeof(int),
+    .shape = shape,
+    .joined_axis = joined_axis,
+    .impls = impls,
+};

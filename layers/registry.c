@@ -1,0 +1,44 @@
+#include "core/layer.h"
+
+#include <string.h>
+
+/* In the order of the layer reference. */
+#define LAYER_TYPES(X)                                                                                                 \
+    X(activation)                                                                                                      \
+    X(add)                                                                                                             \
+    X(attention)                                                                                                       \
+    X(batch_norm)                                                                                                      \
+    X(concat)                                                                                                          \
+    X(constant)                                                                                                        \
+    X(conv2d)                                                                                                          \
+    X(copy)                                                                                                            \
+    X(dense)                                                                                                           \
+    X(div)                                                                                                             \
+    X(expand)                                                                                                          \
+    X(flatten)                                                                                                         \
+    X(layer_norm)                                                                                                      \
+    X(matmul)                                                                                                          \
+    X(max)                                                                                                             \
+    X(min)                                                                                                             \
+    X(mul)                                                                                                             \
+    X(permute)                                                                                                         \
+    X(pool2d)                                                                                                          \
+    X(pow)                                                                                                             \
+    X(prelu)                                                                                                           \
+    X(reshape)                                                                                                         \
+    X(slice)                                                                                                           \
+    X(softmax)                                                                                                         \
+    X(sub)
+
+#define DECLARE(name) extern const ci_layer_type ci_##name##_type;
+LAYER_TYPES(DECLARE)
+
+#define ADDRESS(name) &ci_##name##_type,
+const ci_layer_type *const ci_layer_types[] = {LAYER_TYPES(ADDRESS) NULL};
+
+const ci_layer_type *ci_find_layer_type(const char *name) {
+    for (const ci_layer_type *const *type = ci_layer_types; *type; type++)
+        if (!strcmp((*type)->name, name))
+            return *type;
+    return NULL;
+}
