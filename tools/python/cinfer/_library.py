@@ -1,0 +1,151 @@
+"""cinfer.h through ctypes, which releases the GIL during each call."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from ctypes import c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
+from importlib import resources
+from typing import Any
+
+MAX_RANK = 8
+FLOAT32, FLOAT16 = 0, 1
+NCHW, NHWC = 0, 1
+HOST, DEVICE = 0, 1
+TASKS = (None, "classify", "detect", "segment")
+RGB, RGBA, GRAY = 0, 2, 4
+
+Shape = c_int64 * MAX_RANK
+
+
+class Error(RuntimeError):
+    """A model, an input or a device failed. The message names the cause."""
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("dtype", c_int),
+        ("layout", c_int),
+        ("memory", c_int),
+        ("rank", c_int),
+        ("shape", Shape),
+    )
+
+    @classmethod
+    def of(cls, data: int, shape: tuple[int, ...], half: bool, layout: int = NCHW, memory: int = HOST) -> "Tensor":
+        if len(shape) > MAX_RANK:
+            raise Error(f"a tensor has {len(shape)} axes, but the limit is {MAX_RANK}")
+        return cls(data, FLOAT16 if half else FLOAT32, layout, memory, len(shape), Shape(*shape))
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(self.shape[: self.rank])
+
+
+class RawFinding(ctypes.Structure):
+    _fields_ = (("index", c_int), ("label", c_char_p), ("score", c_double), ("box", c_float * 4), ("pixels", c_int64))
+
+
+_STATUS = object()
+_P, _I, _S = c_void_p, c_int, c_char_p
+# Each function's result, then its arguments. A status other than 0 raises Error.
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "last_error": (_S,),
+    "version": (_S,),
+    "model_load": (_STATUS, _S, _P),
+    "model_free": (None, _P),
+    "model_input_count": (_I, _P),
+    "model_input_name": (_S, _P, _I),
+    "model_input_shape": (_I, _P, _I, _P),
+    "model_output_count": (_I, _P),
+    "model_output_name": (_S, _P, _I),
+    "model_label_count": (_I, _P, _I),
+    "model_label": (_S, _P, _I, _I),
+    "model_metadata": (_S, _P),
+    "model_image_shape": (_STATUS, _P, _P, _P),
+    "options_create": (_STATUS, _P),
+    "options_free": (None, _P),
+    "options_set_device": (_STATUS, _P, _S),
+    "options_set_precision": (_STATUS, _P, _S, _S),
+    "options_set_backend": (_STATUS, _P, _S, _S),
+    "options_set_tune": (_STATUS, _P, _I),
+    "options_set_threads": (_STATUS, _P, _I),
+    "options_add_output": (_STATUS, _P, _S),
+    "net_create": (_STATUS, _P, _P, _P),
+    "net_clone": (_STATUS, _P, _P),
+    "net_free": (None, _P),
+    "net_device": (_I, _P),
+    "net_notice": (_S, _P),
+    "net_prepare": (_STATUS, _P, _P, _I, _P, _I),
+    "net_run": (_STATUS, _P, _P, _I, _P, _I),
+    "net_predict": (_STATUS, _P, _P, _I, _P),
+    "image_load": (_STATUS, _S, _P),
+    "image_decode": (_STATUS, _S, c_size_t, _P),
+    "image_from_pixels": (_STATUS, _P, _I, _I, _I, c_size_t, _P),
+    "image_free": (None, _P),
+    "results_free": (None, _P),
+    "results_output": (ctypes.POINTER(Tensor), _P, _I),
+    "results_task": (_I, _P, _I),
+    "results_find": (_STATUS, _P, _I, _I, _I, _P, _P),
+}
+
+
+@functools.cache
+def _open() -> ctypes.CDLL:
+    path = os.environ.get("CINFER_LIBRARY") or str(resources.files("cinfer") / "libcinfer.so")
+    try:
+        return ctypes.CDLL(path)
+    except OSError as error:
+        raise Error(f"can't load the cinfer library: {error}") from None
+
+
+def _check(status: Any, *_: Any) -> Any:
+    if status:
+        raise Error(decode(api.last_error()))
+
+
+class _Api:
+    """`api.net_run` is `cinfer_net_run`. The library is opened on first use, so that importing needs none."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in _FUNCTIONS:
+            raise AttributeError(name)
+        result, *arguments = _FUNCTIONS[name]
+        function = _open()[f"cinfer_{name}"]
+        function.argtypes = arguments
+        if result is _STATUS:
+            function.errcheck = _check
+        else:
+            function.restype = result
+        setattr(self, name, function)
+        return function
+
+
+api = _Api()
+
+
+class Handle:
+    """Owns what `create(*arguments, &handle)` makes, and frees it with the last reference."""
+
+    def __init__(self, create: Callable[..., Any], free: Callable[..., Any], *arguments: Any) -> None:
+        self._as_parameter_, self._free = c_void_p(), free
+        create(*arguments, ctypes.byref(self._as_parameter_))
+
+    def __del__(self) -> None:
+        self._free(self._as_parameter_)
+
+
+def encode(text: str | os.PathLike[str]) -> bytes:
+    encoded = os.fsencode(text)
+    if b"\0" in encoded:
+        raise Error(f"{text!r} holds a zero byte")
+    return encoded
+
+
+def decode(text: bytes) -> str:
+    return text.decode(errors="replace")
+
+
+def version() -> str:
+    return decode(api.version())

@@ -1,0 +1,109 @@
+"""NumPy arrays and DLPack tensors, described for the C API without a copy."""
+
+import ctypes
+import sys
+from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cinfer._library import DEVICE, HOST, NCHW, NHWC, Error, Tensor
+
+_DL_CUDA, _DL_CUDA_MANAGED, _DL_FLOAT = 2, 13, 2
+# A blocking run follows the work on this stream, and the producer makes it wait for the tensor.
+_DEFAULT_STREAM = 1
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", ctypes.POINTER(c_int64)),
+        ("strides", ctypes.POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+_capsule_contents = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class View(NamedTuple):
+    tensor: Tensor
+    owner: Any  # keeps the memory alive
+
+
+def gpu_of(value: Any) -> int | None:
+    """The index of the GPU that holds the value, if one does."""
+    if not hasattr(value, "__dlpack_device__"):
+        return None
+    kind, index = value.__dlpack_device__()
+    return int(index) if kind in (_DL_CUDA, _DL_CUDA_MANAGED) else None
+
+
+def _is_packed(shape: tuple[int, ...], strides: list[int], innermost_first: list[int]) -> bool:
+    step = 1
+    for axis in innermost_first:
+        if shape[axis] > 1 and strides[axis] != step:
+            return False
+        step *= shape[axis]
+    return True
+
+
+def view_in_place(value: Any) -> View | None:
+    """None unless the elements are packed, row-major or channels-last."""
+    on_gpu = gpu_of(value) is not None
+    capsule = value.__dlpack__(stream=_DEFAULT_STREAM if on_gpu else None)
+    dl = _capsule_contents(capsule, b"dltensor").contents
+    if dl.code != _DL_FLOAT or dl.bits not in (16, 32) or dl.lanes != 1:
+        raise Error(f"a tensor is {getattr(value, 'dtype', 'of another type')}, but must be float32 or float16")
+    shape = tuple(dl.shape[: dl.ndim])
+    if not dl.strides or _is_packed(shape, dl.strides[: dl.ndim], list(reversed(range(dl.ndim)))):
+        layout = NCHW
+    elif dl.ndim == 4 and _is_packed(shape, dl.strides[:4], [1, 3, 2, 0]):
+        layout = NHWC
+    else:
+        return None
+    data = (dl.data or 0) + dl.byte_offset
+    return View(Tensor.of(data, shape, dl.bits == 16, layout, DEVICE if on_gpu else HOST), capsule)
+
+
+def view_input(value: Any) -> View:
+    if getattr(value, "requires_grad", False):
+        value = value.detach()
+    if gpu_of(value) is not None:
+        view = view_in_place(value)
+        if view is None:  # packed on the GPU, by its own library
+            view = view_in_place(value.contiguous() if hasattr(value, "contiguous") else value.copy(order="C"))
+        assert view is not None
+        return view
+    array = np.asarray(value)
+    if array.dtype.kind != "f":
+        raise Error(f"an array is {array.dtype}, but must be floating point; give pixels to Net.predict")
+    half = array.dtype == np.float16
+    array = np.require(array, np.float16 if half else np.float32, ["C", "ALIGNED"])
+    return View(Tensor.of(array.ctypes.data, array.shape, half), array)
+
+
+def view_output(value: Any) -> View:
+    view = view_in_place(value)
+    if view is None:
+        raise Error("a tensor in `out` must be contiguous")
+    return view
+
+
+def allocate_like(example: Any, shape: tuple[int, ...]) -> Any:
+    """A float32 tensor: from the example's own library and on its GPU, else from NumPy."""
+    if gpu_of(example) is None:
+        return np.empty(shape, np.float32)
+    if hasattr(example, "new_empty"):
+        return example.new_empty(shape, dtype=sys.modules["torch"].float32)
+    if hasattr(example, "__array_function__"):  # NumPy hands this call to CuPy and its like
+        return np.empty_like(example, np.float32, order="C", shape=shape)
+    raise Error(f"can't make a GPU tensor like {type(example).__name__}: pass one for each output in `out`")
