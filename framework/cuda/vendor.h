@@ -1,0 +1,31 @@
+/* NVIDIA's libraries, which are opened when a layer first needs them and stay open. */
+#pragma once
+
+#include "core/step.h"
+
+CI_C_BEGIN
+
+/* The versions of those that can be opened, hashed. */
+uint64_t ci_vendor_versions(void);
+
+/* Each gives 0 if its library can't be used. */
+size_t ci_cudnn_version(void);
+size_t ci_cublas_version(void);
+
+/* A function to look up, and the pointer that receives it. A table of these ends in a zeroed entry. */
+typedef struct {
+    const char *name;
+    void *pointer;
+} ci_symbol;
+
+/* Empty once the library is open. */
+typedef struct {
+    char text[256];
+} ci_load_failure;
+
+ci_load_failure ci_vendor_open(const char *title, const char *file, const ci_symbol *symbols);
+
+/* An estimate of a library's time for the step, in microseconds. */
+double ci_vendor_cost(const ci_step *step);
+
+CI_C_END
