@@ -25,6 +25,7 @@
     X(pool2d)                                                                                                          \
     X(pow)                                                                                                             \
     X(prelu)                                                                                                           \
+    X(reduce)                                                                                                          \
     X(reshape)                                                                                                         \
     X(slice)                                                                                                           \
     X(softmax)                                                                                                         \

@@ -9,7 +9,7 @@ CI_C_BEGIN
 typedef enum { CI_FIRST, CI_ADD, CI_SUB, CI_MUL, CI_DIV, CI_POW, CI_MIN, CI_MAX, CI_PRELU, CI_MUL_ADD } ci_operation;
 
 /* output = activation(operation(inputs)). The inputs broadcast, and may have negative strides. The first has the
- * output's element type; the others have that type too, or are all fp32. */
+ * output's element type; so has the second, unless it is fp32. Only CI_MUL_ADD has a third, and needs both in fp32. */
 typedef struct {
     ci_operation operation;
     ci_activation activation;

@@ -1,0 +1,108 @@
+#include "reduce/lines.cuh"
+#include "reduce/reduce.h"
+
+namespace {
+
+struct Params {
+    Lines lines;
+    ci_reducer function;
+    bool from_terms, to_result; // else from the totals of parts, or to them
+    float count;
+    const void *input;
+    const float *centre;
+    void *output;
+    ci_dtype output_type;
+    int64_t part_stride;
+};
+
+// The rare cases are calls, which keeps the kernels short.
+__device__ __noinline__ float any_combine(ci_reducer f, float a, float b) { return ci_reduce_combine(f, a, b); }
+__device__ __noinline__ float any_finish(ci_reducer f, float total) { return ci_reduce_finish(f, total, 1); }
+
+CI_DEVICE bool adds(ci_reducer f) { return ci_reduce_start(f) == 0; }
+
+template <class T, int N, int M>
+__global__ void __launch_bounds__(MOST_LINE_THREADS) reduction(const __grid_constant__ Params p) {
+    const ci_reducer f = p.function;
+    const Place<3> own = p.lines.own_lines();
+    const int64_t *across = p.lines.kept.strides[0];
+    wait_for_inputs();
+    release_next_kernel();
+
+    float totals[M], centres[M];
+#pragma unroll
+    for (int i = 0; i < M; i++) {
+        totals[i] = ci_reduce_start(f);
+        centres[i] = p.centre && i < own.count ? p.centre[own.offsets[2] + i * across[2]] : 0;
+    }
+    p.lines.for_items<N, M>((const T *)p.input, own, [&](const Vector<T, N> &x, int count, int64_t) {
+        const auto take = [&](auto combine) {
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                if (M > 1 || i < count)
+                    totals[i % M] = combine(totals[i % M], (float)x.at[i] - centres[i % M]);
+        };
+        if (f <= CI_MEAN)
+            take([](float total, float v) { return total + v; });
+        else if (f == CI_LARGEST)
+            take([](float total, float v) { return ci_larger(total, v); });
+        else if (adds(f))
+            take([&](float total, float v) { return total + (p.from_terms ? ci_reduce_term(f, v) : v); });
+        else
+            take([&](float total, float v) { return any_combine(f, total, v); });
+    });
+    if (adds(f))
+        p.lines.merge(totals, false, [](float a, float b) { return a + b; });
+    else
+        p.lines.merge(totals, false,
+                      [&](float a, float b) { return f == CI_LARGEST ? ci_larger(a, b) : any_combine(f, a, b); });
+
+    if (p.lines.lane())
+        return;
+#pragma unroll
+    for (int i = 0; i < M; i++) {
+        const int64_t at = own.offsets[1] + i * across[1] + blockIdx.y * p.part_stride;
+        const float y = !p.to_result ? totals[i] : f == CI_MEAN ? totals[i] / p.count : any_finish(f, totals[i]);
+        if (i < own.count && p.output_type == CI_F32)
+            ((float *)p.output)[at] = y;
+        else if (i < own.count)
+            ((half *)p.output)[at] = (half)y;
+    }
+}
+
+template <class T>
+auto kernel_for(const Lines &lines) {
+    return lines.choose(reduction<T, 1, 1>, reduction<T, WIDE<T>, 1>, reduction<T, WIDE<T>, WIDE<T>>);
+}
+
+cinfer_status launch_pass(ci_step *step, Params p, const ci_reduction &job, int64_t parts) {
+    const ci_tensor *const tensors[CI_MAX_WALKED] = {job.input, job.output, job.centre};
+    p.lines = Lines::of(step, tensors, 1, job.axes, parts);
+    p.input = job.input->data;
+    p.centre = job.centre ? (const float *)job.centre->data : nullptr;
+    p.output = job.output->data;
+    p.output_type = job.output->dtype;
+    const auto kernel = job.input->dtype == CI_F32 ? kernel_for<float>(p.lines) : kernel_for<half>(p.lines);
+    return launch(step, kernel, p.lines.grid(parts), p);
+}
+
+} // namespace
+
+cinfer_status ci_reduction_on_gpu(ci_step *step, const ci_reduction *job) {
+    Params p = {.function = job->function, .from_terms = true, .to_result = true};
+    p.count = (float)(ci_shape_count(&job->input->shape) / ci_shape_count(&job->output->shape));
+    ci_tensor parts;
+    int axis;
+    if (!ci_reduction_parts(step, job, &parts, &axis))
+        return launch_pass(step, p, *job, 1);
+
+    Params first = p;
+    first.to_result = false;
+    first.part_stride = parts.strides[axis];
+    ci_tensor first_part = parts;
+    first_part.shape.dims[axis] = 1;
+    CI_TRY(launch_pass(step, first, {job->function, job->axes, job->input, &first_part, job->centre},
+                       parts.shape.dims[axis]));
+    p.from_terms = false;
+    return launch_pass(step, p, {job->function, job->axes, &parts, job->output}, 1);
+}
