@@ -74,7 +74,8 @@ static double flops(const ci_node *node) {
     return 2.0 * (double)(t.batch * t.heads * t.queries) * (double)t.keys * (double)(t.size + t.value_size);
 }
 
-extern const ci_impl ci_attention_cpu, ci_attention_packed, ci_attention_tiled, ci_attention_cudnn;
+extern const ci_impl ci_attention_cpu, ci_attention_packed, ci_attention_tiled, ci_attention_mma, ci_attention_wgmma,
+    ci_attention_cudnn;
 
 const ci_layer_type ci_attention_type = {
     .name = "attention",
@@ -88,5 +89,6 @@ const ci_layer_type ci_attention_type = {
     .layout = CI_LAYOUT_HEADS,
     .flops = flops,
     .impls = (const ci_impl *const[]){&ci_attention_cpu, &ci_attention_packed,
-                                      CI_IF_CUDA(&ci_attention_tiled, &ci_attention_cudnn) NULL},
+                                      CI_IF_CUDA(&ci_attention_tiled, &ci_attention_mma, &ci_attention_wgmma,
+                                                 &ci_attention_cudnn) NULL},
 };

@@ -71,7 +71,8 @@ cinfer_status ci_layer_norm_affine(ci_step *step, const ci_node *node, const flo
     return CINFER_OK;
 }
 
-extern const ci_impl ci_layer_norm_cpu, ci_layer_norm_vector, ci_layer_norm_any;
+extern const ci_impl ci_layer_norm_cpu, ci_layer_norm_vector, ci_layer_norm_any, ci_layer_norm_rows,
+    ci_layer_norm_depthwise;
 
 const ci_layer_type ci_layer_norm_type = {
     .name = "layer_norm",
@@ -83,5 +84,7 @@ const ci_layer_type ci_layer_norm_type = {
     .attrs_size = sizeof(ci_layer_norm),
     .shape = shape,
     .layout = CI_LAYOUT_ROWS,
-    .impls = (const ci_impl *const[]){&ci_layer_norm_cpu, &ci_layer_norm_vector, CI_IF_CUDA(&ci_layer_norm_any) NULL},
+    .impls =
+        (const ci_impl *const[]){&ci_layer_norm_cpu, &ci_layer_norm_vector,
+                                 CI_IF_CUDA(&ci_layer_norm_any, &ci_layer_norm_rows, &ci_layer_norm_depthwise) NULL},
 };

@@ -1,0 +1,108 @@
+// What the fp16 attention kernels share: a warp's running softmax for 16 queries, in the tensor cores' register order.
+// Element i of a lane's scores or sums is in row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i
+// % 2.
+#pragma once
+
+#include "attention/attention.h"
+#include "cuda/kernel.cuh"
+
+#include <float.h>
+
+// Keys are taken this many at a time, or half as many at the end.
+constexpr int CHUNK = 64;
+
+template <int N>
+struct Keys {
+    static constexpr int COUNT = N;
+};
+
+template <class T, int N>
+CI_DEVICE void pin_all(T (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        if constexpr (sizeof(T) > 4)
+            pin_all(values[i]);
+        else
+            pin(values[i]);
+}
+
+// Can a kernel move the rows of the queries, keys, values and output 16 bytes at a time, and count them in ints?
+static inline bool has_vector_rows(const ci_node *node) {
+    const ci_attention_task t = ci_attention_task_of(node);
+    const auto aligned = [](const ci_node *n, const ci_heads &h) {
+        return !n->owner->is_port && h.column == 1 && (n->offset | h.batch | h.head | h.row) % 8 == 0;
+    };
+    return node->tensor.dtype == CI_F16 && (t.size | t.value_size) % 8 == 0 && t.keys < 1 << 30 &&
+           t.batch * t.heads * t.queries < 1 << 30 &&
+           !(t.masked && (t.scale < 1e-9f || node->inputs[3]->owner->is_port)) && aligned(node->inputs[0], t.query) &&
+           aligned(node->inputs[1], t.key) && aligned(node->inputs[2], t.value) && aligned(node, t.output);
+}
+
+// Adds the mask to unscaled scores, and hides the keys that are absent or in the future.
+template <int N>
+CI_DEVICE void mask_scores(float (&scores)[N], const ci_attention_task &t, int batch, int head, int first_query,
+                           int first_key) {
+    const int lane = threadIdx.x % 32, keys = (int)t.keys;
+    if (!t.masked && !t.causal && first_key + 2 * N <= keys)
+        return;
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        const int query = min(first_query + lane / 4 + 8 * h, (int)t.queries - 1), key = first_key + lane % 4 * 2;
+        const int seen = (t.causal ? min(keys, query + 1) : keys) - key;
+        if (t.masked) {
+            const half *mask = (const half *)t.mask.data + ci_heads_offset(&t.mask, batch, head, query);
+            const float unscale = fast_reciprocal(t.scale);
+#pragma unroll
+            for (int i = 0; i < N / 2; i++)
+                scores[i / 2 * 4 + 2 * h + i % 2] +=
+                    unscale * (float)mask[min(key + i / 2 * 8 + i % 2, keys - 1) * t.mask.column];
+        }
+#pragma unroll
+        for (int i = 0; i < N / 2; i++)
+            if (i / 2 * 8 + i % 2 >= seen)
+                scores[i / 2 * 4 + 2 * h + i % 2] = -INFINITY;
+    }
+}
+
+struct RunningSoftmax {
+    float largest[2] = {-FLT_MAX, -FLT_MAX}; // scaled, as powers of 2
+    float partial[2] = {};                   // this lane's share of each row's total
+
+    // Turns scores into weights, 16 keys to an operand, and fades `sums` to the new largest score.
+    template <int N, int M>
+    __device__ __forceinline__ void weigh(const float (&scores)[N], float scale, uint32_t (&weights)[N / 8][4],
+                                          float (&sums)[M]) {
+        scale *= 1.44269504f;
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
+            float even = scores[2 * h], odd = scores[2 * h + 1];
+#pragma unroll
+            for (int i = 4 + 2 * h; i < N; i += 4)
+                even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+            float most = fmaxf(fmaxf(even, odd) * scale, largest[h]);
+            most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
+            most = fmaxf(most, __shfl_xor_sync(~0u, most, 2));
+            const float fade = fast_exp2(largest[h] - most);
+            largest[h] = most;
+            partial[h] *= fade;
+#pragma unroll
+            for (int i = 2 * h; i < M; i += 4)
+                sums[i] *= fade, sums[i + 1] *= fade;
+        }
+#pragma unroll
+        for (int i = 0; i < N / 2; i++) {
+            const float low = fast_exp2(fmaf(scores[2 * i], scale, -largest[i % 2]));
+            const float high = fast_exp2(fmaf(scores[2 * i + 1], scale, -largest[i % 2]));
+            partial[i % 2] += low + high;
+            weights[i / 4][i % 4] = pack_halves(low, high);
+        }
+    }
+
+    __device__ __forceinline__ float total(int h) const {
+        const float pair = partial[h] + __shfl_xor_sync(~0u, partial[h], 1);
+        return pair + __shfl_xor_sync(~0u, pair, 2);
+    }
+};
+
+// A query that sees no key gives zeros.
+CI_DEVICE float inverse_of_total(float total) { return total == 0 ? 0 : fast_reciprocal(total); }
