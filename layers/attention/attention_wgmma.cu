@@ -3,6 +3,7 @@
 // each warp moves its own queries and results.
 #include "attention/softmax.cuh"
 #include "cuda/hopper.cuh"
+#include "cuda/registers.cuh"
 #include "cuda/tensor_map.h"
 
 namespace {

@@ -16,16 +16,6 @@ struct Keys {
     static constexpr int COUNT = N;
 };
 
-template <class T, int N>
-CI_DEVICE void pin_all(T (&values)[N]) {
-#pragma unroll
-    for (int i = 0; i < N; i++)
-        if constexpr (sizeof(T) > 4)
-            pin_all(values[i]);
-        else
-            pin(values[i]);
-}
-
 // Can a kernel move the rows of the queries, keys, values and output 16 bytes at a time, and count them in ints?
 static inline bool has_vector_rows(const ci_node *node) {
     const ci_attention_task t = ci_attention_task_of(node);
