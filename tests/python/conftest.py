@@ -19,11 +19,13 @@ sys.path.insert(0, str(ROOT / "tools/python"))
 
 @functools.cache
 def why_no_gpu():
-    """The library's reason for having no GPU to use, or None if it has one."""
+    """Why the library has no real GPU to use, or None if it has one."""
     library = ctypes.CDLL(os.environ["CINFER_LIBRARY"])
     library.cinfer_last_error.restype = ctypes.c_char_p
-    count = ctypes.c_int()
-    return library.cinfer_last_error().decode() if library.cinfer_device_count(ctypes.byref(count)) else None
+    description = ctypes.c_char_p()
+    if library.cinfer_device_describe(0, ctypes.byref(description)):
+        return library.cinfer_last_error().decode()
+    return "the GPU is emulated" if b"emulated GPU" in description.value else None
 
 
 def pytest_addoption(parser):
