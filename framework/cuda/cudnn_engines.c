@@ -2,6 +2,7 @@
 
 #ifdef CI_WITH_CUDNN
 
+#include <stdio.h>
 #include <stdlib.h>
 
 enum { MAX_ENGINES = 4, KEPT_SEARCHES = 512 };
@@ -18,6 +19,7 @@ typedef struct ci_cudnn_search {
     int users;
     engine engines[MAX_ENGINES];
     int engine_count;
+    char failure[160]; /* of the last engine that could not be built */
 } ci_cudnn_search;
 
 typedef struct {
@@ -73,8 +75,10 @@ static bool try_engine(cudnnHandle_t handle, ci_descriptor config, const search_
     if (ci_cudnn_create(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR,
                         CI_ATTRS(CI_VALUE(EXECUTION_PLAN_HANDLE, HANDLE, cudnnHandle_t, handle),
                                  CI_LINK(EXECUTION_PLAN_ENGINE_CONFIG, config)),
-                        &built.plan) != CINFER_OK)
+                        &built.plan) != CINFER_OK) {
+        snprintf(search->failure, sizeof search->failure, ": %s", cinfer_last_error());
         return false;
+    }
     int64_t count;
     if (ci_cudnn.cudnnBackendGetAttribute(built.plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1,
                                           &count, &built.workspace) ||
@@ -189,8 +193,8 @@ static cinfer_status search_for(ci_step *step, ci_cudnn_graph *graph, ci_cudnn_s
         status = recall_or_find(net, step, graph, search);
     ci_cudnn_graph_free(graph);
     if (status == CINFER_OK && (*search)->engine_count <= step->variant)
-        return ci_fail(CINFER_ERROR_UNSUPPORTED, "cuDNN has no deterministic engine for this shape in %s",
-                       ci_precision_names[step->node->precision]);
+        return ci_fail(CINFER_ERROR_UNSUPPORTED, "cuDNN has no deterministic engine for this shape in %s%s",
+                       ci_precision_names[step->node->precision], (*search)->failure);
     return status;
 }
 
