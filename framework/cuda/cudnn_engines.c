@@ -38,9 +38,7 @@ static search_rules rules_for(const ci_step *step, const ci_cudnn_graph *graph) 
         rules.refused_notes |= 1u << CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS;
     if (graph->multiplies && node->precision == CI_FP32)
         rules.refused_notes |= 1u << CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
-    /* Compiling takes about a second for each shape. The tuner spends that only where cuDNN might win. */
-    rules.may_compile =
-        !graph->precompiled_only && (!step->context->tune || node->backend == CI_CUDNN || graph->multiplies);
+    rules.may_compile = !graph->precompiled_only;
     rules.workspace_mib = 64 + (int)(4 * ci_step_bytes(step) / (1 << 20));
     return rules;
 }
@@ -209,6 +207,11 @@ void ci_cudnn_offer(ci_step *step, ci_cudnn_describe describe) {
     }
     for (int i = 0; i < search->engine_count; i++)
         ci_staging_offer(step, &graph.staging, i, (size_t)search->engines[i].workspace);
+}
+
+void ci_cudnn_offer_if_named(ci_step *step, ci_cudnn_describe describe) {
+    if (step->node->backend == CI_CUDNN)
+        ci_cudnn_offer(step, describe);
 }
 
 cinfer_status ci_cudnn_prepare(ci_step *step) {

@@ -23,6 +23,9 @@ typedef struct {
 
 /* Offers the first engine that builds, or under tuning the first few. Declines if there is none. */
 void ci_cudnn_offer(ci_step *step, ci_cudnn_describe describe);
+/* For a layer that memory bounds. cuDNN can't beat our kernel there, and takes half a second to compile its own for
+ * each shape, so this offers only if the user has named cuDNN. */
+void ci_cudnn_offer_if_named(ci_step *step, ci_cudnn_describe describe);
 cinfer_status ci_cudnn_prepare(ci_step *step);
 cinfer_status ci_cudnn_run(ci_step *step);
 void ci_cudnn_release(ci_step *step);

@@ -66,7 +66,7 @@ static void propose(ci_step *step) {
     else if (!step->node->tensor.shape.rank)
         ci_decline(step, "cuDNN needs a tensor with at least one axis");
     else
-        ci_cudnn_offer(step, describe);
+        ci_cudnn_offer_if_named(step, describe);
 }
 
 #endif

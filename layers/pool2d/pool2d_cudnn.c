@@ -57,7 +57,7 @@ static void propose(ci_step *step) {
     else if (attrs->mode == CI_POOL_AVERAGE && counts_padding(h, w) && (overhang(h) || overhang(w)))
         ci_decline(step, "cuDNN can't count the padding of a window that passes it under ceil_mode");
     else
-        ci_cudnn_offer(step, describe);
+        ci_cudnn_offer_if_named(step, describe);
 }
 
 #endif
