@@ -7,6 +7,7 @@
 CI_C_BEGIN
 
 #define CI_MAX_FUSED 32
+#define CI_FUSION_REACH 64 /* covered nodes lie fewer places than this from step->node */
 
 /* One implementation covering one node or several. Each covered node that a node outside the step reads is one of
  * its outputs, and the step must write it. Outputs never share storage with inputs. */
@@ -72,6 +73,10 @@ double ci_roofline(const ci_step *step, double memory_share, double arithmetic_s
 
 /* Is this covered node read from outside the step? */
 bool ci_step_writes(const ci_step *step, const ci_node *node);
+
+/* Calls `visit` on each node that the step reads from outside, and then on each that it writes. */
+void ci_step_visit(const ci_step *step, void (*visit)(void *argument, ci_node *node), void *argument);
+bool ci_step_touches_port(const ci_step *step);
 
 /* ---------------------------------------------------------------- for `prepare` */
 

@@ -24,18 +24,20 @@ bool ci_gpu_reaches(const ci_device *device, const void *memory);
 cinfer_status ci_gpu_copy(void *to, const void *from, size_t bytes, void *stream);
 cinfer_status ci_gpu_fill(void *memory, int byte, size_t bytes, void *stream);
 
-/* An ordered stream waits for the default stream; only one that is not can be captured safely. */
+/* An ordered stream waits for the default stream. */
 cinfer_status ci_gpu_stream_create(bool ordered, void **stream);
 void ci_gpu_stream_free(void *stream);
 cinfer_status ci_gpu_wait(void *stream);
+/* For every stream of the current device. */
+cinfer_status ci_gpu_wait_all(void);
 
 typedef cinfer_status (*ci_work)(void *argument);
 
-/* Records the work that `enqueue` puts on the stream. */
+/* Records the work that `enqueue` puts on context->stream, which is another stream meanwhile. */
 typedef struct ci_gpu_graph ci_gpu_graph;
-cinfer_status ci_gpu_capture(void *stream, ci_work enqueue, void *argument, ci_gpu_graph **graph);
+cinfer_status ci_gpu_capture(ci_context *context, ci_work enqueue, void *argument, ci_gpu_graph **graph);
 cinfer_status ci_gpu_replay(const ci_gpu_graph *graph, void *stream);
-/* Calls a captured step's `run` again, to give its kernel in the graph new arguments. */
+/* Calls the `run` of a captured step that touches a port again, to give its kernel in the graph new arguments. */
 cinfer_status ci_gpu_update(const ci_gpu_graph *graph, ci_step *step);
 void ci_gpu_graph_free(ci_gpu_graph *graph);
 bool ci_gpu_is_capturing(void *stream);

@@ -6,14 +6,17 @@
 
 CI_C_BEGIN
 
+/* The place of what needs no storage in the arena. */
+#define CI_NOWHERE SIZE_MAX
+
 typedef struct ci_plan {
     ci_pool pool;
     const cinfer_model *model;
     const cinfer_options *options;
     ci_context *context;
 
-    ci_node **nodes;            /* each after its inputs */
-    ci_node **inputs, **outputs; /* the ports */
+    ci_node **nodes;             /* each after its inputs */
+    ci_node **inputs, **outputs; /* the ports; the outputs follow the inputs in one array */
     int node_count, input_count, output_count;
 
     ci_step **offers; /* every step that an implementation offered */
@@ -21,11 +24,10 @@ typedef struct ci_plan {
     ci_step **steps; /* the chosen ones, in running order */
     int step_count;
 
-    size_t *places;     /* by node index: where an owner's storage starts in the arena */
-    size_t scratch_at;  /* the steps' scratch, which they all share */
+    size_t *places; /* where storage starts in the arena: for owners by index, then for the steps' scratch */
     size_t arena_bytes;
     ci_step constants; /* holds the tensors of constant layers */
-    bool prepared;
+    int prepared;      /* how many of the steps `prepare` has been called on */
 } ci_plan;
 
 /* Runs the passes from shapes to offers. Of `inputs` it reads all but `data` and `memory`; of `outputs`, which has
@@ -41,6 +43,8 @@ cinfer_status ci_plan_choose(ci_plan *plan);
 cinfer_status ci_plan_prepare(ci_plan *plan, void *arena);
 /* Calls each step's `run`, once the ports have their `data`. */
 cinfer_status ci_plan_run(ci_plan *plan);
+/* The microseconds that one prepared step takes on a GPU, repeated back to back. */
+cinfer_status ci_step_time(ci_step *step, double *microseconds);
 void ci_plan_free(ci_plan *plan);
 
 CI_C_END

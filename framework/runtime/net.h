@@ -22,9 +22,8 @@ typedef struct {
 struct cinfer_net {
     cinfer_model *model;
     cinfer_options *options;
-    ci_context context;    /* between calls its stream is own_stream */
-    void *own_stream;      /* carries blocking runs */
-    void *capture_stream;
+    ci_context context; /* between calls its stream is own_stream */
+    void *own_stream;   /* carries blocking runs */
     char *notice, *report;
     int output_count;
     ci_ready_plan plans[CI_MAX_PLANS]; /* the most recently used first */
@@ -36,6 +35,22 @@ struct cinfer_net {
 /* Brackets work on the net's device; a net on the CPU passes straight through. They nest. */
 cinfer_status ci_net_enter(const cinfer_net *net, int *previous);
 void ci_net_leave(const cinfer_net *net, int previous);
+
+/* The plan for such tensors, made and prepared if it is new. `outputs` may be NULL, for the default formats. */
+cinfer_status ci_net_plan(cinfer_net *net, const cinfer_tensor *inputs, int input_count, const cinfer_tensor *outputs,
+                          int output_count, ci_ready_plan **ready);
+void ci_net_drop_plans(cinfer_net *net);
+/* Where port number `port`, counting inputs and then outputs, has room in `staging`. */
+size_t ci_staging_offset(const ci_plan *plan, int port);
+/* Points a port at memory on the net's device. */
+cinfer_status ci_point_port(ci_ready_plan *ready, ci_node *port, void *data);
+/* Enqueues one run on the context's stream. */
+cinfer_status ci_enqueue(void *ready);
+/* After a run that set context.overflow: fails with the first layer whose result is not finite, unless an input
+ * isn't either. */
+cinfer_status ci_explain_overflow(ci_plan *plan);
+/* Sets net->report. `microseconds`, one for each step, may be NULL. */
+cinfer_status ci_report_plan(cinfer_net *net, const ci_plan *plan, const double *microseconds);
 
 /* Makes room for `bytes`. Growing waits for the device and loses the contents; on failure the buffer is empty. */
 cinfer_status ci_buffer_reserve(const ci_device *device, ci_buffer *buffer, size_t bytes);

@@ -21,7 +21,7 @@ typedef struct {
 typedef struct {
     ci_node *head;                     /* weights[0] is [out_channels, in_channels / groups, kernel_h, kernel_w] */
     ci_pixels input, residual, output; /* residual.node may be NULL */
-    int batch, groups;                 /* batch times height times width is below 2^31, in and out */
+    int batch, groups;                 /* batch times height times width is at most 2^30, in and out */
     int in_h, in_w, in_channels, out_h, out_w, out_channels;
     int kernel_h, kernel_w, stride_h, stride_w, dilation_h, dilation_w, pad_top, pad_left;
     const ci_node *folded[CI_MAX_FOLDED];
@@ -40,6 +40,10 @@ typedef struct {
  * layer, or can't be covered. Where two products meet in one addition, the later one takes it. */
 bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *product);
 
+/* Covers the convolution that gives the product's residual, if nothing else reads it. The two are then one longer sum.
+ */
+bool ci_product_match_shortcut(ci_step *step, const ci_product *product, ci_product *shortcut);
+
 /* Follows sole readers through views that keep each element in its place, covering them, and gives the first other
  * reader, not yet covered. NULL if a node on the way has several readers. */
 ci_node *ci_reader_through_views(ci_step *step, ci_node *node);
@@ -51,11 +55,18 @@ void ci_product_fold(const ci_product *product, float *scale, float *shift);
 cinfer_status ci_product_constant(ci_step *step, const ci_product *product, const char *layout, size_t bytes,
                                   ci_fill fill, const void *argument, const void **memory);
 
-/* The scaled weights as [out_channels][kernel_h][kernel_w][in_channels / groups], in the layer's element type, with
- * zeros that pad the last axis to a multiple of `multiple`. */
+/* Visits each output channel's scaled filter, as [kernel_h][kernel_w][in_channels / groups], with zeros that pad the
+ * last axis to a multiple of `multiple`. */
+typedef void (*ci_filter_visit)(void *argument, int out_channel, const float *filter, int64_t count);
+cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, ci_filter_visit visit, void *argument);
+
+/* Those filters one after another, in the layer's element type. */
 cinfer_status ci_product_weights(ci_step *step, const ci_product *product, int multiple, const void **weights);
 /* `shift`, with zeros up to a multiple of 256 values. */
 cinfer_status ci_product_shift(ci_step *step, const ci_product *product, const float **shift);
+/* The same, plus that of `shortcut` unless it is NULL. */
+cinfer_status ci_product_joint_shift(ci_step *step, const ci_product *product, const ci_product *shortcut,
+                                     const float **shift);
 
 CI_C_END
 
@@ -70,3 +81,5 @@ CI_INLINE bool ci_product_is_pointwise(const ci_product *p) {
 CI_INLINE bool ci_product_is_depthwise(const ci_product *p) {
     return p->groups == p->in_channels && p->groups == p->out_channels;
 }
+
+CI_INLINE void *ci_pixels_data(ci_pixels pixels) { return pixels.node ? pixels.node->tensor.data : NULL; }

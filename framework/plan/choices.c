@@ -1,0 +1,56 @@
+#include "plan/passes.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+/* A name such as "blocks[0]" also stands for itself. */
+static bool matches(const ci_choice *choice, const ci_layer *layer) {
+    return !strcmp(choice->layers, layer->name) || !fnmatch(choice->layers, layer->name, 0);
+}
+
+static cinfer_status check_globs(const cinfer_model *model, const ci_choice *choice, const char *option) {
+    for (; choice; choice = choice->next) {
+        int i = model->input_count;
+        while (i < model->layer_count && !matches(choice, &model->layers[i]))
+            i++;
+        if (i == model->layer_count)
+            return ci_fail(CINFER_ERROR_ARGUMENT, "%s: a %s is set for \"%s\", but no layer's name matches that",
+                           model->source, option, choice->layers);
+    }
+    return CINFER_OK;
+}
+
+cinfer_status ci_check_choices(const cinfer_model *model, const cinfer_options *options) {
+    for (const ci_choice *choice = options->outputs; choice; choice = choice->next)
+        if (ci_model_find_layer(model, choice->layers) < 0)
+            return ci_fail(CINFER_ERROR_ARGUMENT, "%s: there is no layer \"%s\" to take as an output", model->source,
+                           choice->layers);
+    CI_TRY(check_globs(model, options->backends, "backend"));
+    return check_globs(model, options->precisions, "precision");
+}
+
+static int last_match(const ci_choice *choice, const ci_layer *layer, int otherwise) {
+    for (; choice; choice = choice->next)
+        if (matches(choice, layer))
+            otherwise = choice->value;
+    return otherwise;
+}
+
+ci_precision ci_net_precision(const ci_plan *plan) {
+    const ci_precision chosen = plan->options->precision ? plan->options->precision : plan->model->precision;
+    return chosen && plan->context->device.index >= 0 ? chosen : CI_FP32;
+}
+
+void ci_pass_choices(ci_plan *plan) {
+    const cinfer_options *options = plan->options;
+    const bool gpu = plan->context->device.index >= 0;
+    for (int i = 0; i < plan->node_count; i++) {
+        ci_node *node = plan->nodes[i];
+        const int precision = gpu ? last_match(options->precisions, node->layer, (int)node->layer->precision) : 0;
+        node->precision = precision ? (ci_precision)precision : ci_net_precision(plan);
+        node->backend = (ci_backend)last_match(options->backends, node->layer, gpu ? (int)node->layer->backend : 0);
+        node->backend_is_binding = node->backend != CI_AUTO;
+        if (!node->backend_is_binding)
+            node->backend = options->backend;
+    }
+}

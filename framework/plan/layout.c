@@ -1,0 +1,204 @@
+#include "plan/passes.h"
+
+#include <string.h>
+
+/* What a reader needs of a tensor. */
+typedef enum { ANY, IMAGE, ROWS, PACKED } need;
+
+typedef struct {
+    ci_plan *plan;
+    const ci_layer_type *copy_type;
+    ci_node **copies; /* those that several readers may share */
+    int copy_count;
+} pass;
+
+static ci_dtype dtype_for(const ci_node *node) {
+    return node->precision == CI_FP16 && node->type->layout != CI_LAYOUT_PACKED ? CI_F16 : CI_F32;
+}
+
+/* Elements in the 16 bytes that a GPU moves at once. */
+static int alignment(const pass *p, ci_dtype dtype) {
+    return p->plan->context->device.index < 0 ? 1 : 16 / (int)ci_dtype_size(dtype);
+}
+
+static ci_order order_for(need wanted, int rank) {
+    return wanted == IMAGE || (wanted == ANY && rank == 4) ? ci_order_channels_last(rank) : ci_order_row_major(rank);
+}
+
+static bool meets(const pass *p, const ci_node *node, need wanted, ci_dtype dtype) {
+    const ci_tensor *tensor = &node->tensor;
+    const int rank = tensor->shape.rank, multiple = alignment(p, dtype);
+    if (node->is_port || tensor->dtype != dtype)
+        return false;
+    if (wanted == ANY || rank == 0)
+        return true;
+    const ci_order order = order_for(wanted, rank);
+    if (wanted == PACKED)
+        return ci_tensor_pitch(tensor, order, ci_shape_count(&tensor->shape)) != 0;
+    const int64_t pitch = ci_tensor_pitch(tensor, order, tensor->shape.dims[order.axes[rank - 1]]);
+    return pitch && pitch % multiple == 0 && node->offset % multiple == 0;
+}
+
+static void append(ci_plan *plan, ci_node *node) {
+    node->index = plan->node_count;
+    plan->nodes[plan->node_count++] = node;
+}
+
+static ci_node *add_copy(const pass *p, ci_node *source, ci_dtype dtype, ci_order order, int multiple) {
+    ci_node *copy = ci_pool_alloc(&p->plan->pool, 1, sizeof *copy);
+    ci_node **inputs = ci_pool_alloc(&p->plan->pool, 1, sizeof(ci_node *));
+    if (!copy || !inputs)
+        return NULL;
+    *inputs = source;
+    *copy = (ci_node){.model = source->model,
+                      .layer = source->layer,
+                      .type = p->copy_type,
+                      .inputs = inputs,
+                      .input_count = 1,
+                      .owner = copy,
+                      .tensor = {.dtype = dtype, .shape = source->tensor.shape},
+                      .precision = dtype == CI_F16 ? CI_FP16 : CI_FP32};
+    ci_tensor_pack(&copy->tensor, order, multiple);
+    append(p->plan, copy);
+    return copy;
+}
+
+/* Replaces an input that doesn't meet the need with a copy that does. */
+static cinfer_status adapt(pass *p, ci_node **input, need wanted, ci_dtype dtype) {
+    ci_node *source = *input;
+    if (meets(p, source, wanted, dtype))
+        return CINFER_OK;
+    for (int i = p->copy_count - 1; i >= 0; i--)
+        if (p->copies[i]->inputs[0] == source && meets(p, p->copies[i], wanted, dtype)) {
+            *input = p->copies[i];
+            return CINFER_OK;
+        }
+    const ci_order order =
+        wanted == ANY && !source->is_port ? ci_order_of(&source->tensor) : order_for(wanted, source->tensor.shape.rank);
+    if (!(*input = add_copy(p, source, dtype, order, wanted == PACKED ? 1 : alignment(p, dtype))))
+        return ci_no_memory();
+    p->copies[p->copy_count++] = *input;
+    return CINFER_OK;
+}
+
+static bool try_view(ci_node *node) {
+    const ci_node *source = node->inputs[0];
+    node->owner = source->owner;
+    node->offset = source->offset;
+    node->tensor.dtype = source->tensor.dtype;
+    return !source->is_port && node->type->view(node);
+}
+
+static cinfer_status lay_out_view(pass *p, ci_node *node) {
+    node->is_view = true;
+    if (try_view(node))
+        return CINFER_OK;
+    const ci_node *source = node->inputs[0];
+    CI_TRY(adapt(p, &node->inputs[0], PACKED, source->is_port ? dtype_for(node) : source->tensor.dtype));
+    return try_view(node) ? CINFER_OK : ci_fail(CINFER_ERROR_UNSUPPORTED, "strides can't express it");
+}
+
+static ci_order output_order(const ci_node *node) {
+    const int rank = node->tensor.shape.rank;
+    if (node->type->layout == CI_LAYOUT_IMAGE)
+        return ci_order_channels_last(rank);
+    if (node->type->layout == CI_LAYOUT_HEADS)
+        return (ci_order){{0, 2, 1, 3}};
+    const ci_tensor *largest = NULL;
+    int64_t most = 0;
+    for (int i = 0; node->type->layout == CI_LAYOUT_FOLLOW && i < node->input_count; i++) {
+        const ci_tensor *input = &node->inputs[i]->tensor;
+        /* Of equal sizes, a constant's order counts for less than that of a computed tensor. */
+        const int64_t size = 2 * ci_min(ci_shape_count(&input->shape), ci_tensor_span(input)) +
+                             (node->inputs[i]->owner->type->layout != CI_LAYOUT_WEIGHT);
+        if (input->shape.rank == rank && size > most) {
+            largest = input;
+            most = size;
+        }
+    }
+    return largest ? ci_order_of(largest) : ci_order_row_major(rank);
+}
+
+/* Moves a channels-last image into its place in the first channel concat that reads it, which then copies nothing. */
+static void place_in_concat(const pass *p, ci_node *node) {
+    const ci_dtype dtype = node->tensor.dtype;
+    if (node->tensor.shape.rank != 4 || node->type->layout == CI_LAYOUT_PACKED || !meets(p, node, IMAGE, dtype))
+        return;
+    for (int i = 0; i < node->reader_count; i++) {
+        ci_node *concat = node->readers[i];
+        if (!concat->type->joined_axis || concat->type->joined_axis(concat) != 1 || dtype_for(concat) != dtype)
+            continue;
+        int64_t channel = 0;
+        for (int j = 0; concat->inputs[j] != node; j++)
+            channel += concat->inputs[j]->tensor.shape.dims[1];
+        if (channel % alignment(p, dtype))
+            continue;
+        concat->owner = node->owner = concat;
+        ci_tensor_pack(&concat->tensor, ci_order_channels_last(4), alignment(p, dtype));
+        memcpy(node->tensor.strides, concat->tensor.strides, sizeof node->tensor.strides);
+        node->offset = channel;
+        return;
+    }
+}
+
+static cinfer_status lay_out(pass *p, ci_node *node) {
+    const ci_layout layout = node->type->layout;
+    if (layout == CI_LAYOUT_VIEW)
+        return lay_out_view(p, node);
+    const ci_dtype dtype = node->tensor.dtype = dtype_for(node);
+    const need first = layout == CI_LAYOUT_IMAGE ? IMAGE : layout == CI_LAYOUT_ROWS ? ROWS : ANY;
+    for (int i = 0; i < node->input_count; i++)
+        CI_TRY(adapt(p, &node->inputs[i], layout == CI_LAYOUT_PACKED ? PACKED : i == 0 ? first : ANY, dtype));
+    if (node->owner) /* a concat that an input has moved into */
+        return CINFER_OK;
+    node->owner = node;
+    const bool padded = layout != CI_LAYOUT_PACKED && layout != CI_LAYOUT_WEIGHT;
+    ci_tensor_pack(&node->tensor, output_order(node), padded ? alignment(p, dtype) : 1);
+    if (padded)
+        place_in_concat(p, node);
+    return CINFER_OK;
+}
+
+static cinfer_status port_order(const ci_node *node, const cinfer_tensor *given, ci_order *order) {
+    const int rank = node->tensor.shape.rank;
+    if (given->layout == CINFER_NHWC && rank != 4)
+        return ci_blame(node, ci_fail(CINFER_ERROR_ARGUMENT, "NHWC needs a rank of 4, but its rank is %d", rank));
+    *order = order_for(given->layout == CINFER_NHWC ? IMAGE : PACKED, rank);
+    return CINFER_OK;
+}
+
+static ci_dtype port_dtype(const cinfer_tensor *given) { return given->dtype == CINFER_FLOAT16 ? CI_F16 : CI_F32; }
+
+cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const cinfer_tensor *outputs) {
+    ci_node **layers = plan->nodes;
+    const int layer_count = plan->node_count;
+    size_t most_copies = (size_t)plan->output_count;
+    for (int i = 0; i < layer_count; i++)
+        most_copies += (size_t)layers[i]->input_count;
+    pass p = {plan, ci_find_layer_type("copy"), ci_pool_alloc(&plan->pool, most_copies, sizeof(ci_node *))};
+    plan->nodes = ci_pool_alloc(&plan->pool, (size_t)layer_count + most_copies, sizeof(ci_node *));
+    plan->node_count = 0;
+    if (!p.copies || !plan->nodes)
+        return ci_no_memory();
+
+    ci_order order;
+    for (int i = 0; i < layer_count; i++) {
+        ci_node *node = layers[i];
+        if (node->is_port) {
+            CI_TRY(port_order(node, &inputs[i], &order));
+            node->owner = node;
+            node->tensor.dtype = port_dtype(&inputs[i]);
+            ci_tensor_pack(&node->tensor, order, 1);
+        } else {
+            CI_TRY(ci_blame(node, lay_out(&p, node)));
+        }
+        append(plan, node);
+    }
+    for (int i = 0; i < plan->output_count; i++) {
+        CI_TRY(port_order(plan->outputs[i], &outputs[i], &order));
+        if (!(plan->outputs[i] = add_copy(&p, plan->outputs[i], port_dtype(&outputs[i]), order, 1)))
+            return ci_no_memory();
+        plan->outputs[i]->is_port = true;
+    }
+    return ci_link_readers(plan);
+}

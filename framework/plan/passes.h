@@ -1,0 +1,35 @@
+/* The passes of planning, in their order. */
+#pragma once
+
+#include "plan/plan.h"
+
+/* Makes a node, with its shape, for each input and each layer that an output needs. plan->outputs gets those layers. */
+cinfer_status ci_pass_shapes(ci_plan *plan, const cinfer_tensor *inputs);
+/* Gives each node the precision and backend that the user chose for it. */
+void ci_pass_choices(ci_plan *plan);
+/* Gives each node its element type, strides and owner, and adds the copies, among them those from and to ports. */
+cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const cinfer_tensor *outputs);
+/* Asks the implementations for their offers, fused ones included. */
+cinfer_status ci_pass_offers(ci_plan *plan);
+/* Fills plan->steps. */
+cinfer_status ci_pass_selection(ci_plan *plan);
+/* Fills plan->places. */
+cinfer_status ci_pass_memory(ci_plan *plan);
+
+/* Does every layer that the options name exist? */
+cinfer_status ci_check_choices(const cinfer_model *model, const cinfer_options *options);
+/* The precision of the layers that have none of their own. */
+ci_precision ci_net_precision(const ci_plan *plan);
+
+/* Lists each node's readers anew. */
+cinfer_status ci_link_readers(ci_plan *plan);
+/* Does a step have to compute it? */
+static inline bool ci_is_computed(const ci_node *node) {
+    return node->type->impls && !node->is_view && node->type->layout != CI_LAYOUT_WEIGHT;
+}
+/* Room for an owner's tensor, in whole units of the arena's alignment. */
+size_t ci_storage_bytes(const ci_node *owner);
+/* The index of the first node that the step writes: steps run in that order. */
+int ci_first_written(const ci_step *step);
+/* Puts the model and the node's layer before this thread's message, and gives `status`. */
+cinfer_status ci_blame(const ci_node *node, cinfer_status status);

@@ -1,0 +1,19 @@
+/* The tuning cache: measured times by key, in a text file for each GPU, build and set of library versions. A file that
+ * can't be read or written only costs time. */
+#pragma once
+
+#include "core/step.h"
+
+#include <stdio.h>
+
+typedef struct {
+    struct ci_timing *entries;
+    size_t count, capacity;
+    FILE *file;
+} ci_timings;
+
+cinfer_status ci_timings_open(ci_timings *timings, const ci_device *device);
+bool ci_timings_find(const ci_timings *timings, uint64_t key, double *microseconds);
+/* The step's name and estimate go on the line too, for people who read the file. */
+cinfer_status ci_timings_add(ci_timings *timings, uint64_t key, double microseconds, const ci_step *step);
+void ci_timings_close(ci_timings *timings);

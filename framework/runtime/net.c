@@ -1,0 +1,149 @@
+/* A net's life: its device, stream and buffers. */
+#include "runtime/net.h"
+
+#include "core/constants.h"
+#include "core/threads.h"
+#include "cuda/gpu.h"
+#include "plan/passes.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+cinfer_status ci_net_enter(const cinfer_net *net, int *previous) {
+    *previous = -1;
+    if (!net)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "the net is null");
+    return net->context.device.index < 0 ? CINFER_OK : ci_gpu_enter(&net->context.device, previous);
+}
+
+void ci_net_leave(const cinfer_net *net, int previous) {
+    if (net->context.device.index >= 0)
+        ci_gpu_leave(&net->context.device, previous);
+}
+
+void ci_buffer_free(const ci_device *device, ci_buffer *buffer) {
+    (device->index < 0 ? free : ci_gpu_free)(buffer->data);
+    *buffer = (ci_buffer){0};
+}
+
+cinfer_status ci_buffer_reserve(const ci_device *device, ci_buffer *buffer, size_t bytes) {
+    if (bytes <= buffer->bytes)
+        return CINFER_OK;
+    ci_buffer_free(device, buffer);
+    /* The system may promise more than it has, and kill the process that uses it. */
+    const size_t installed = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    if (device->index >= 0)
+        CI_TRY(ci_gpu_alloc(bytes, &buffer->data));
+    else if (bytes > installed || !(buffer->data = aligned_alloc(256, (bytes / 256 + 1) * 256)))
+        return ci_fail(CINFER_ERROR_MEMORY, "out of host memory: %zu MB are needed", bytes / 1000000);
+    buffer->bytes = bytes;
+    return CINFER_OK;
+}
+
+static cinfer_status choose_device(cinfer_net *net) {
+    const int wanted = net->options->device;
+    if (wanted == CI_DEVICE_CPU)
+        return CINFER_OK;
+    ci_device device;
+    const cinfer_status status = ci_gpu_open(wanted == CI_DEVICE_AUTO ? 0 : wanted, &device);
+    if (!status)
+        net->context.device = device;
+    if (!status || wanted != CI_DEVICE_AUTO)
+        return status;
+    return (net->notice = strdup(cinfer_last_error())) ? CINFER_OK : ci_no_memory();
+}
+
+static cinfer_status start_gpu(cinfer_net *net) {
+    int previous;
+    void *flag = NULL;
+    CI_TRY(ci_net_enter(net, &previous));
+    cinfer_status status = ci_gpu_stream_create(true, &net->own_stream);
+    if (!status)
+        status = ci_gpu_alloc_pinned(sizeof(int), &flag);
+    net->context.stream = net->own_stream;
+    net->context.overflow = flag;
+    ci_net_leave(net, previous);
+    return status;
+}
+
+static cinfer_status start(cinfer_net *net, const cinfer_options *options, const cinfer_net *original) {
+    CI_TRY(ci_options_copy(options, &net->options));
+    CI_TRY(ci_check_choices(net->model, net->options));
+    net->output_count = ci_output_count(net->model, net->options);
+    if (original) {
+        net->context.device = original->context.device;
+        net->context.constants = ci_constants_retain(original->context.constants);
+        if (original->notice && !(net->notice = strdup(original->notice)))
+            return ci_no_memory();
+    } else {
+        CI_TRY(choose_device(net));
+        CI_TRY(ci_constants_create(&net->context.constants));
+    }
+    CI_TRY(ci_threads_create(net->options->threads, &net->context.threads));
+    net->context.tune = net->options->tune && net->context.device.index >= 0;
+    return net->context.device.index < 0 ? CINFER_OK : start_gpu(net);
+}
+
+static cinfer_status create(const cinfer_model *model, const cinfer_options *options, const cinfer_net *original,
+                            cinfer_net **result) {
+    if (result)
+        *result = NULL;
+    if (!model || !result)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "can't make a net: an argument is null");
+    cinfer_net *net = calloc(1, sizeof *net);
+    if (!net)
+        return ci_no_memory();
+    net->model = ci_model_retain(model);
+    net->context.device.index = -1;
+    const cinfer_status status = start(net, options, original);
+    if (status)
+        cinfer_net_free(net);
+    else
+        *result = net;
+    return status;
+}
+
+cinfer_status cinfer_net_create(const cinfer_model *model, const cinfer_options *options, cinfer_net **net) {
+    return create(model, options, NULL, net);
+}
+
+cinfer_status cinfer_net_clone(const cinfer_net *net, cinfer_net **clone) {
+    return create(net ? net->model : NULL, net ? net->options : NULL, net, clone);
+}
+
+static void free_device_state(cinfer_net *net) {
+    if (net->own_stream)
+        ci_gpu_wait_all();
+    ci_net_drop_plans(net);
+    for (int slot = 0; slot < CI_SLOT_COUNT; slot++)
+        if (net->context.slots[slot].state)
+            net->context.slots[slot].release(net->context.slots[slot].state);
+    ci_buffer_free(&net->context.device, &net->arena);
+    ci_buffer_free(&net->context.device, &net->staging);
+    ci_gpu_free_pinned(net->context.overflow);
+    ci_gpu_stream_free(net->own_stream);
+}
+
+void cinfer_net_free(cinfer_net *net) {
+    if (!net)
+        return;
+    int previous;
+    if (!ci_net_enter(net, &previous)) { /* in a forked child, what lies on the GPU is the parent's */
+        free_device_state(net);
+        ci_net_leave(net, previous);
+    }
+    ci_threads_free(net->context.threads);
+    ci_constants_release(net->context.constants);
+    cinfer_options_free(net->options);
+    cinfer_model_free(net->model);
+    free(net->notice);
+    free(net->report);
+    free(net);
+}
+
+int cinfer_net_device(const cinfer_net *net) { return net ? net->context.device.index : -1; }
+
+const char *cinfer_net_notice(const cinfer_net *net) { return net ? net->notice : NULL; }
+
+int cinfer_net_output_count(const cinfer_net *net) { return net ? net->output_count : 0; }
