@@ -1,0 +1,35 @@
+/* The top classes. They are ranked by their raw values, which still differ where scores have rounded to 0 or 1. */
+#include "vision/results.h"
+
+#include <stdlib.h>
+
+/* Whenever the list reaches twice the limit, its worse half goes, and later values must beat the rest. */
+static cinfer_status rank(const ci_row *row, int limit, ci_findings *findings) {
+    bool full = false;
+    for (int i = 0; i < row->count; i++) {
+        if (full && row->values[i] <= findings->at[limit - 1].score)
+            continue;
+        CI_TRY(ci_findings_add(findings, (cinfer_finding){.index = i, .score = row->values[i]}));
+        if (findings->count == 2 * (int64_t)limit) {
+            ci_findings_sort(findings);
+            findings->count = limit;
+            full = true;
+        }
+    }
+    ci_findings_sort(findings);
+    return CINFER_OK;
+}
+
+cinfer_status ci_classify(const ci_row *row, int limit, ci_findings *findings) {
+    CI_TRY(ci_check_labels(row, row->count));
+    double *scores = malloc((size_t)row->count * sizeof *scores);
+    if (!scores)
+        return ci_no_memory();
+    cinfer_status status = ci_score(row->output->decoding->scores, row->values, 1, row->count, scores);
+    if (status == CINFER_OK)
+        status = rank(row, limit, findings);
+    for (int i = 0; i < findings->count; i++)
+        findings->at[i].score = scores[findings->at[i].index];
+    free(scores);
+    return status;
+}

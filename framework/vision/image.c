@@ -1,0 +1,240 @@
+#include "vision/image.h"
+
+#include "formats/file.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_FILE_BYTES ((size_t)INT32_MAX)
+
+/* ---------------------------------------------------------------- formats */
+
+typedef struct {
+    const char *name;
+    cinfer_status (*header)(ci_bytes file, ci_image_header *header); /* NULL if we only know it by name */
+    cinfer_status (*decode)(ci_bytes file, const ci_image_header *header, cinfer_image *image);
+} format;
+
+static bool is_bmp(ci_bytes file) {
+    const uint32_t header_bytes = ci_bytes_number(file, 14, 4, false);
+    return CI_BYTES_HAVE(file, 0, "BM") && header_bytes >= 12 && header_bytes <= 124;
+}
+
+/* "P6", white space, and then a number or a comment. */
+static bool is_pnm(ci_bytes file) {
+    size_t at = 2;
+    while (at < file.size && file.data[at] && strchr(" \t\r\n", file.data[at]))
+        at++;
+    return at > 2 && at < file.size && file.data[0] == 'P' && file.data[1] >= '1' && file.data[1] <= '6' &&
+           (isdigit(file.data[at]) || file.data[at] == '#');
+}
+
+/* Does an ISO media file list a brand that starts with these three letters? */
+static bool has_brand(ci_bytes file, const char *brand) {
+    for (size_t at = 8; CI_BYTES_HAVE(file, 4, "ftyp") && at < 32; at += 4)
+        if (ci_bytes_have(file, at, brand, 3))
+            return true;
+    return false;
+}
+
+static format format_of(ci_bytes file) {
+    if (CI_BYTES_HAVE(file, 0, "\xFF\xD8\xFF"))
+        return (format){"JPEG", ci_jpeg_header, ci_jpeg_decode};
+    if (CI_BYTES_HAVE(file, 0, "\x89PNG\r\n\x1A\n"))
+        return (format){"PNG", ci_png_header, ci_stb_decode};
+    if (CI_BYTES_HAVE(file, 0, "RIFF") && CI_BYTES_HAVE(file, 8, "WEBP"))
+        return (format){"WebP", ci_webp_header, ci_webp_decode};
+    if (CI_BYTES_HAVE(file, 0, "GIF87a") || CI_BYTES_HAVE(file, 0, "GIF89a"))
+        return (format){"GIF", ci_gif_header, ci_stb_decode};
+    if (is_bmp(file))
+        return (format){"BMP", ci_bmp_header, ci_stb_decode};
+    if (is_pnm(file))
+        return (format){"PNM", ci_pnm_header, ci_pnm_decode};
+    if (has_brand(file, "avi"))
+        return (format){"AVIF"};
+    if (has_brand(file, "hei") || has_brand(file, "hev") || has_brand(file, "mif") || has_brand(file, "msf"))
+        return (format){"HEIC"};
+    if (CI_BYTES_HAVE(file, 0, "II*\0") || CI_BYTES_HAVE(file, 0, "MM\0*") || CI_BYTES_HAVE(file, 0, "II+\0") ||
+        CI_BYTES_HAVE(file, 0, "MM\0+"))
+        return (format){"TIFF"};
+    return (format){0};
+}
+
+const char *cinfer_image_format(const void *bytes, size_t size) {
+    return bytes ? format_of((ci_bytes){bytes, size}).name : NULL;
+}
+
+static cinfer_status check_format(ci_bytes file) {
+    const format found = format_of(file);
+    if (!file.size)
+        return ci_fail(CINFER_ERROR_FORMAT, "the file is empty");
+    if (!found.name)
+        return ci_fail(CINFER_ERROR_FORMAT, "not a JPEG, PNG, WebP, BMP, GIF or PNM image");
+    if (!found.header)
+        return ci_fail(CINFER_ERROR_UNSUPPORTED, "%s images are not supported; convert it to JPEG or PNG", found.name);
+    return CINFER_OK;
+}
+
+static cinfer_status check_size(int64_t width, int64_t height, cinfer_status status) {
+    if (width < 1 || height < 1)
+        return ci_fail(status, "its size of %lldx%lld has no pixels", (long long)width, (long long)height);
+    if (width > CI_MAX_IMAGE_SIDE || height > CI_MAX_IMAGE_SIDE || width * height > CI_MAX_IMAGE_PIXELS)
+        return ci_fail(status, "its size of %lldx%lld is past the limit of %lld pixels, or %d on a side",
+                       (long long)width, (long long)height, (long long)CI_MAX_IMAGE_PIXELS, CI_MAX_IMAGE_SIDE);
+    return CINFER_OK;
+}
+
+static cinfer_status check_file_size(size_t size) {
+    if (size > MAX_FILE_BYTES)
+        return ci_fail(CINFER_ERROR_FORMAT, "its %zu bytes are past the limit of 2 GiB for an image file", size);
+    return CINFER_OK;
+}
+
+static cinfer_status read_header(ci_bytes file, ci_image_header *header) {
+    *header = (ci_image_header){0};
+    CI_TRY(check_file_size(file.size));
+    CI_TRY(check_format(file));
+    const format found = format_of(file);
+    cinfer_status status = found.header(file, header);
+    if (status == CINFER_OK)
+        status = check_size(header->width, header->height, CINFER_ERROR_FORMAT);
+    if (status == CINFER_OK && (double)file.size < header->least_size)
+        status = ci_fail(CINFER_ERROR_FORMAT, "the file is truncated: %zu bytes can't hold %lldx%lld pixels", file.size,
+                         (long long)header->width, (long long)header->height);
+    if (status != CINFER_OK)
+        ci_error_prefix("%s", found.name);
+    return status;
+}
+
+cinfer_status cinfer_image_measure(const void *bytes, size_t size, int *width, int *height) {
+    if (!bytes || !width || !height)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "the bytes, the width or the height is null");
+    ci_image_header header;
+    CI_TRY(read_header((ci_bytes){bytes, size}, &header));
+    *width = (int)header.width;
+    *height = (int)header.height;
+    return CINFER_OK;
+}
+
+/* ---------------------------------------------------------------- making images */
+
+cinfer_status ci_image_allocate(cinfer_image *image) {
+    image->pixels = malloc(ci_image_bytes(image));
+    return image->pixels ? CINFER_OK : ci_no_memory();
+}
+
+/* Moves a finished image to the heap, or frees its pixels. */
+static cinfer_status hand_over(cinfer_status status, cinfer_image made, cinfer_image **image) {
+    *image = status == CINFER_OK ? malloc(sizeof **image) : NULL;
+    if (!*image) {
+        free(made.pixels);
+        return status == CINFER_OK ? ci_no_memory() : status;
+    }
+    **image = made;
+    return CINFER_OK;
+}
+
+cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image **image) {
+    if (image)
+        *image = NULL;
+    if (!bytes || !image)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "the bytes or the image is null");
+    const ci_bytes file = {bytes, size};
+    ci_image_header header;
+    CI_TRY(read_header(file, &header));
+    const format found = format_of(file);
+    cinfer_image made = {(int)header.width, (int)header.height, header.channels, ci_exif_orientation(header.exif)};
+    const cinfer_status status = found.decode(file, &header, &made);
+    if (status != CINFER_OK)
+        ci_error_prefix("%s", found.name);
+    return hand_over(status, made, image);
+}
+
+static cinfer_status load(const ci_source *source, cinfer_image **image) {
+    uint8_t start[32];
+    const size_t start_size = source->size < sizeof start ? source->size : sizeof start;
+    CI_TRY(ci_source_read(source, 0, start_size, start));
+    CI_TRY(check_format((ci_bytes){start, start_size}));
+    CI_TRY(check_file_size(source->size));
+    void *bytes = malloc(source->size);
+    if (!bytes)
+        return ci_no_memory();
+    cinfer_status status = ci_source_read(source, 0, source->size, bytes);
+    if (status == CINFER_OK)
+        status = cinfer_image_decode(bytes, source->size, image);
+    free(bytes);
+    return status;
+}
+
+cinfer_status cinfer_image_load(const char *path, cinfer_image **image) {
+    if (image)
+        *image = NULL;
+    if (!path || !image)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "the path or the image is null");
+    ci_source source;
+    cinfer_status status = ci_source_open(path, &source);
+    if (status == CINFER_OK) {
+        status = load(&source, image);
+        ci_source_close(&source);
+    }
+    if (status != CINFER_OK)
+        ci_error_prefix("%s", path);
+    return status;
+}
+
+cinfer_status cinfer_image_from_pixels(const void *pixels, cinfer_pixel_format pixel_format, int width, int height,
+                                       size_t stride, cinfer_image **image) {
+    static const struct {
+        size_t bytes, red;
+    } layouts[] = {[CINFER_PIXELS_RGB] = {3, 0},
+                   [CINFER_PIXELS_BGR] = {3, 2},
+                   [CINFER_PIXELS_RGBA] = {4, 0},
+                   [CINFER_PIXELS_BGRA] = {4, 2},
+                   [CINFER_PIXELS_GRAY] = {1, 0}};
+    if (image)
+        *image = NULL;
+    if (!pixels || !image)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "the pixels or the image is null");
+    if ((unsigned)pixel_format >= (unsigned)CI_COUNT(layouts))
+        return ci_fail(CINFER_ERROR_ARGUMENT, "%d is not a pixel format", (int)pixel_format);
+    CI_TRY(check_size(width, height, CINFER_ERROR_ARGUMENT));
+    const size_t bytes = layouts[pixel_format].bytes, red = layouts[pixel_format].red, row = bytes * (size_t)width;
+    if (stride && stride < row)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "a stride of %zu bytes is shorter than a row of %zu", stride, row);
+
+    cinfer_image made = {width, height, bytes == 1 ? 1 : 3, 1};
+    CI_TRY(ci_image_allocate(&made));
+    for (size_t y = 0; y < (size_t)height; y++) {
+        const uint8_t *from = (const uint8_t *)pixels + y * (stride ? stride : row);
+        uint8_t *to = made.pixels + y * (size_t)width * (size_t)made.channels;
+        if (bytes != 4 && !red)
+            memcpy(to, from, row);
+        else
+            for (int x = 0; x < width; x++, from += bytes, to += 3)
+                to[0] = from[red], to[1] = from[1], to[2] = from[2 - red];
+    }
+    return hand_over(CINFER_OK, made, image);
+}
+
+void cinfer_image_free(cinfer_image *image) {
+    if (image)
+        free(image->pixels);
+    free(image);
+}
+
+ci_image_view ci_image_view_of(const cinfer_image *image, bool upright) {
+    /* For each orientation, whether the stored rows and the stored columns are walked backwards. */
+    static const bool backwards[8][2] = {{0, 0}, {0, 1}, {1, 1}, {1, 0}, {0, 0}, {1, 0}, {1, 1}, {0, 1}};
+    const int orientation = upright ? image->orientation : 1;
+    const int sizes[2] = {image->height, image->width};
+    const int64_t steps[2] = {(int64_t)image->width * image->channels, image->channels};
+    ci_image_view view = {.transposed = orientation > 4};
+    for (int stored = 0; stored < 2; stored++) {
+        const bool back = backwards[orientation - 1][stored];
+        view.size[stored ^ view.transposed] = sizes[stored];
+        view.step[stored ^ view.transposed] = back ? -steps[stored] : steps[stored];
+        view.origin += back ? (sizes[stored] - 1) * steps[stored] : 0;
+    }
+    return view;
+}

@@ -1,0 +1,70 @@
+/* Decoded images, and the parts that decode them. */
+#pragma once
+
+#include "vision/recipe.h"
+
+CI_C_BEGIN
+
+struct cinfer_image {
+    int width, height; /* as stored */
+    int channels;      /* 1, or 3 for RGB */
+    int orientation;   /* EXIF's, 1 to 8 */
+    uint8_t *pixels;   /* rows without gaps, from malloc */
+};
+
+/* An image as a recipe sees it. Turning it upright only changes where its pixels are looked for. */
+typedef struct {
+    int size[2];     /* height and width */
+    int64_t origin;  /* the byte offset of the top left pixel */
+    int64_t step[2]; /* bytes to the pixel below and to the pixel on the right; may be negative */
+    bool transposed; /* stored rows run downwards */
+} ci_image_view;
+
+ci_image_view ci_image_view_of(const cinfer_image *image, bool upright);
+
+/* ---------------------------------------------------------------- files */
+
+typedef struct {
+    const uint8_t *data;
+    size_t size;
+} ci_bytes;
+
+/* The unsigned number of `count` bytes at `at`. Bytes past the end read as 0. */
+uint32_t ci_bytes_number(ci_bytes bytes, size_t at, int count, bool big_endian);
+bool ci_bytes_have(ci_bytes bytes, size_t at, const char *text, size_t length);
+#define CI_BYTES_HAVE(bytes, at, literal) ci_bytes_have(bytes, at, literal, sizeof(literal) - 1)
+
+typedef struct {
+    int64_t width, height;
+    int channels;
+    double least_size;   /* no shorter file can hold that many pixels */
+    ci_bytes exif;       /* or empty */
+    bool cmyk;           /* JPEG */
+    size_t transparency; /* GIF: the offset of the first frame's flags, or 0 */
+    size_t pixels_at;    /* PNM */
+    int max_value;       /* PNM */
+} ci_image_header;
+
+/* These walk a file's structure and allocate nothing. They fail if it is cut short. */
+cinfer_status ci_jpeg_header(ci_bytes file, ci_image_header *header);
+cinfer_status ci_png_header(ci_bytes file, ci_image_header *header);
+cinfer_status ci_webp_header(ci_bytes file, ci_image_header *header);
+cinfer_status ci_bmp_header(ci_bytes file, ci_image_header *header);
+cinfer_status ci_gif_header(ci_bytes file, ci_image_header *header);
+cinfer_status ci_pnm_header(ci_bytes file, ci_image_header *header);
+
+/* These set image->pixels, which is the caller's to free even if they fail. The other members are set already. */
+cinfer_status ci_jpeg_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
+cinfer_status ci_webp_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
+cinfer_status ci_pnm_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
+cinfer_status ci_stb_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
+
+static inline size_t ci_image_bytes(const cinfer_image *image) {
+    return (size_t)image->width * (size_t)image->height * (size_t)image->channels;
+}
+cinfer_status ci_image_allocate(cinfer_image *image);
+
+/* The orientation in a block of EXIF data; 1 if it has none or is damaged. */
+int ci_exif_orientation(ci_bytes exif);
+
+CI_C_END

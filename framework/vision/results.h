@@ -1,0 +1,70 @@
+/* A batch's outputs, and the tasks that read them. */
+#pragma once
+
+#include "core/model.h"
+#include "vision/resample.h"
+
+struct cinfer_results {
+    ci_pool pool;
+    cinfer_model *model;
+    int row_count, output_count;
+    cinfer_tensor *tensors;
+    const ci_output **outputs;      /* NULL for a layer that is not among the model's outputs */
+    const ci_placement *placements; /* one a row */
+
+    /* The latest list that was asked for. */
+    cinfer_finding *findings;
+    const cinfer_finding **pointers;
+};
+
+/* One image's part of one output. */
+typedef struct {
+    const cinfer_results *results;
+    const ci_output *output;
+    int index, row; /* of the output, and of the image */
+    const int64_t *shape;
+    int rank; /* both without the batch */
+    const float *values;
+    int64_t count;
+    const ci_placement *placement;
+} ci_row;
+
+cinfer_status ci_row_of(const cinfer_results *results, int output, int row, ci_row *found);
+
+/* A list that grows. */
+typedef struct {
+    cinfer_finding *at; /* from malloc */
+    int count, room;
+} ci_findings;
+
+cinfer_status ci_findings_add(ci_findings *findings, cinfer_finding finding);
+/* The best first; of equals, the lower class. */
+void ci_findings_sort(ci_findings *findings);
+
+/* Turns `count` values, `step` apart, into scores. Fails on NaN. */
+cinfer_status ci_score(ci_scores kind, const float *values, int64_t step, int64_t count, double *scores);
+/* Fails unless the output has no labels or this many. */
+cinfer_status ci_check_labels(const ci_row *row, int64_t classes);
+
+/* The row's findings by its task, with their labels. The caller frees findings->at whatever the result. */
+cinfer_status ci_find(const ci_row *row, int limit, ci_findings *findings);
+
+/* The tasks. They leave the best first, and may go past `limit`. */
+cinfer_status ci_classify(const ci_row *row, int limit, ci_findings *findings);
+cinfer_status ci_detect(const ci_row *row, ci_findings *findings);
+cinfer_status ci_segment(const ci_row *row, ci_findings *findings);
+
+/* A segment output's classes, and which of its cells each row and column of the image shows, or -1. */
+typedef struct {
+    int32_t *classes;
+    int class_count;
+    int64_t width;
+    int *cells[2];
+} ci_mask;
+
+cinfer_status ci_mask_of(const ci_row *row, ci_pool *pool, ci_mask *mask);
+
+static inline int32_t ci_mask_at(const ci_mask *mask, int y, int x) {
+    const int row = mask->cells[0][y], column = mask->cells[1][x];
+    return row < 0 || column < 0 ? -1 : mask->classes[row * mask->width + column];
+}

@@ -1,0 +1,89 @@
+/* Masks. Each cell of the output takes its best class, and each pixel of the image the cell under its centre. */
+#include "vision/results.h"
+
+#include <math.h>
+
+static cinfer_status classify_cells(const ci_row *row, ci_pool *pool, int64_t cells, ci_mask *mask) {
+    float *best = ci_pool_alloc(pool, (size_t)cells, sizeof *best);
+    mask->classes = ci_pool_alloc(pool, (size_t)cells, sizeof *mask->classes);
+    if (!best || !mask->classes)
+        return ci_no_memory();
+    /* A lone channel is class 1, against a background of even odds. */
+    const bool binary = row->count == cells;
+    const float even = row->output->decoding->scores == CI_SCORES_NONE ? 0.5f : 0;
+    mask->class_count = binary ? 2 : (int)(row->count / cells);
+    for (int64_t i = 0; i < cells; i++)
+        best[i] = binary ? even : -INFINITY;
+
+    bool has_nan = false;
+    const float *values = row->values;
+    for (int32_t c = binary ? 1 : 0; c < mask->class_count; c++, values += cells)
+        for (int64_t i = 0; i < cells; i++) {
+            has_nan |= isnan(values[i]);
+            mask->classes[i] = values[i] > best[i] ? c : mask->classes[i];
+            best[i] = values[i] > best[i] ? values[i] : best[i];
+        }
+    if (has_nan)
+        return ci_fail(CINFER_ERROR_OVERFLOW, "its values are not finite");
+    return binary && row->output->label_count == 1 ? CINFER_OK : ci_check_labels(row, mask->class_count);
+}
+
+cinfer_status ci_mask_of(const ci_row *row, ci_pool *pool, ci_mask *mask) {
+    if (row->rank != 2 && row->rank != 3)
+        return ci_fail(CINFER_ERROR_FORMAT, "\"segment\" needs [batch, classes, height, width], not a tensor of rank %d",
+                       row->rank + 1);
+    const int64_t *size = row->shape + row->rank - 2;
+    mask->width = size[1];
+    for (int axis = 0; axis < 2; axis++) {
+        const ci_fit *fit = &row->placement->axes[axis];
+        mask->cells[axis] = ci_pool_alloc(pool, (size_t)fit->source, sizeof(int));
+        if (!mask->cells[axis])
+            return ci_no_memory();
+        for (int i = 0; i < fit->source; i++) {
+            const double cell = ((i + 0.5) * fit->resized / fit->source - fit->offset) * (double)size[axis] / fit->input;
+            mask->cells[axis][i] = cell >= 0 && cell < (double)size[axis] ? (int)cell : -1;
+        }
+    }
+    return classify_cells(row, pool, size[0] * size[1], mask);
+}
+
+static cinfer_status count_pixels(const ci_row *row, ci_pool *pool, ci_findings *findings) {
+    ci_mask mask;
+    CI_TRY(ci_mask_of(row, pool, &mask));
+    int64_t *pixels = ci_pool_alloc(pool, (size_t)mask.class_count + 1, sizeof *pixels); /* the first counts -1 */
+    if (!pixels)
+        return ci_no_memory();
+    const int height = row->placement->axes[0].source, width = row->placement->axes[1].source;
+    for (int y = 0; y < height; y++)
+        for (int x = 0; x < width; x++)
+            pixels[1 + ci_mask_at(&mask, y, x)]++;
+    for (int c = 0; c < mask.class_count; c++) {
+        const cinfer_finding found = {c, .score = (double)pixels[1 + c] / height / width, .pixels = pixels[1 + c]};
+        if (found.pixels)
+            CI_TRY(ci_findings_add(findings, found));
+    }
+    ci_findings_sort(findings);
+    return CINFER_OK;
+}
+
+cinfer_status ci_segment(const ci_row *row, ci_findings *findings) {
+    ci_pool pool = {0};
+    const cinfer_status status = count_pixels(row, &pool, findings);
+    ci_pool_free(&pool);
+    return status;
+}
+
+cinfer_status cinfer_results_mask(const cinfer_results *results, int output, int row, int32_t *classes) {
+    ci_row found;
+    CI_TRY(ci_row_of(results, output, row, &found));
+    if (!classes || found.output->task != CINFER_TASK_SEGMENT)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "the classes are null, or output %d's task is not \"segment\"", output);
+    ci_pool pool = {0};
+    ci_mask mask;
+    const cinfer_status status = ci_mask_of(&found, &pool, &mask);
+    for (int y = 0; status == CINFER_OK && y < found.placement->axes[0].source; y++)
+        for (int x = 0; x < found.placement->axes[1].source; x++)
+            *classes++ = ci_mask_at(&mask, y, x);
+    ci_pool_free(&pool);
+    return status;
+}
