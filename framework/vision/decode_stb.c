@@ -30,6 +30,7 @@ static void *grow(void *memory, size_t size) {
 #ifndef __clang_analyzer__
 #define STB_IMAGE_IMPLEMENTATION
 #endif
+#pragma GCC diagnostic ignored "-Wunused-function" /* 2.27 declares one that it never defines */
 #include <stb_image.h>
 
 static cinfer_status decode(ci_bytes file, cinfer_image *image) {
@@ -37,7 +38,8 @@ static cinfer_status decode(ci_bytes file, cinfer_image *image) {
     growth_limit = 2 * ((8 * (size_t)image->width + 8) * (size_t)image->height + file.size + 4096);
     outgrew = false;
     int width = 0, height = 0, stored_channels = 0;
-    image->pixels = stbi_load_from_memory(file.data, (int)file.size, &width, &height, &stored_channels, image->channels);
+    image->pixels =
+        stbi_load_from_memory(file.data, (int)file.size, &width, &height, &stored_channels, image->channels);
     if (image->pixels && width == image->width && height == image->height)
         return CINFER_OK;
     if (outgrew)

@@ -40,7 +40,7 @@ static void caption_text(const cinfer_finding *finding, char *text, size_t size)
     for (const unsigned char *c = (const unsigned char *)finding->label; c && *c && length < CAPTION_CHARACTERS; c++)
         if ((*c & 0xC0) != 0x80)
             text[length++] = (char)(*c >= ' ' && *c <= '~' ? *c : '?');
-    snprintf(text + length, size - length, " %.0f%%", 100 * fmin(fmax(finding->score, -99), 99));
+    snprintf(text + length, size - length, " %.0f%%", 100 * finding->score);
 }
 
 static void caption(const canvas *on, const cinfer_finding *finding, int left, int top) {
@@ -136,7 +136,8 @@ cinfer_status cinfer_results_draw(const cinfer_results *results, int output, int
     for (int y = 0; y < height; y++)
         for (int x = 0; x < width; x++)
             for (int c = 0; c < 3; c++)
-                *to++ = image->pixels[view.origin + y * view.step[0] + x * view.step[1] + (image->channels > 1 ? c : 0)];
+                *to++ =
+                    image->pixels[view.origin + y * view.step[0] + x * view.step[1] + (image->channels > 1 ? c : 0)];
 
     const canvas on = {rgb, width, height, 1 + (int)ci_min(width, height) / 400};
     ci_pool pool = {0};

@@ -125,7 +125,8 @@ static cinfer_status preprocess_into(cinfer_net *net, ci_image_batch *batch, con
     const bool comes_back = tensor->memory == CINFER_HOST && net->context.device.index >= 0;
     batch->tensor.dtype = tensor->dtype == CINFER_FLOAT16 ? CI_F16 : CI_F32;
     batch->tensor.data = comes_back ? NULL : tensor->data;
-    ci_tensor_pack(&batch->tensor, tensor->layout == CINFER_NHWC ? ci_order_channels_last(4) : ci_order_row_major(4), 1);
+    ci_tensor_pack(&batch->tensor, tensor->layout == CINFER_NHWC ? ci_order_channels_last(4) : ci_order_row_major(4),
+                   1);
     CI_TRY(ci_preprocess(net, batch));
     if (!comes_back)
         return CINFER_OK;

@@ -30,8 +30,8 @@ static cinfer_status classify_cells(const ci_row *row, ci_pool *pool, int64_t ce
 
 cinfer_status ci_mask_of(const ci_row *row, ci_pool *pool, ci_mask *mask) {
     if (row->rank != 2 && row->rank != 3)
-        return ci_fail(CINFER_ERROR_FORMAT, "\"segment\" needs [batch, classes, height, width], not a tensor of rank %d",
-                       row->rank + 1);
+        return ci_fail(CINFER_ERROR_FORMAT,
+                       "\"segment\" needs [batch, classes, height, width], not a tensor of rank %d", row->rank + 1);
     const int64_t *size = row->shape + row->rank - 2;
     mask->width = size[1];
     for (int axis = 0; axis < 2; axis++) {
@@ -40,7 +40,8 @@ cinfer_status ci_mask_of(const ci_row *row, ci_pool *pool, ci_mask *mask) {
         if (!mask->cells[axis])
             return ci_no_memory();
         for (int i = 0; i < fit->source; i++) {
-            const double cell = ((i + 0.5) * fit->resized / fit->source - fit->offset) * (double)size[axis] / fit->input;
+            const double cell =
+                ((i + 0.5) * fit->resized / fit->source - fit->offset) * (double)size[axis] / fit->input;
             mask->cells[axis][i] = cell >= 0 && cell < (double)size[axis] ? (int)cell : -1;
         }
     }
