@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <sys/mman.h>
+#include <utility>
 
 using namespace emulator;
 
@@ -161,12 +162,15 @@ cinfer_status ci_gpu_wait(void *stream) {
     return CINFER_OK;
 }
 
-cinfer_status ci_gpu_capture(void *stream, ci_work enqueue, void *argument, ci_gpu_graph **graph) {
+cinfer_status ci_gpu_wait_all() { return CINFER_OK; }
+
+cinfer_status ci_gpu_capture(ci_context *context, ci_work enqueue, void *argument, ci_gpu_graph **graph) {
     const std::lock_guard lock(device_lock);
     auto made = std::make_unique<ci_gpu_graph>();
-    captures[stream] = made.get();
+    void *usual = std::exchange(context->stream, made.get());
+    captures[context->stream] = made.get();
     const cinfer_status status = enqueue(argument);
-    captures.erase(stream);
+    captures.erase(std::exchange(context->stream, usual));
     *graph = status == CINFER_OK ? made.release() : nullptr;
     return status;
 }
