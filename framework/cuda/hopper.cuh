@@ -83,15 +83,20 @@ CI_DEVICE void send_to_block(uint32_t to, float4 value, uint32_t barrier) {
 CI_DEVICE void async_fence() { CI_PTX("fence.proxy.async.shared::cta;" ::); }
 CI_DEVICE void prefetch_map(const CUtensorMap &map) { CI_PTX("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// Addresses and size are multiples of 16.
+// Addresses and sizes are multiples of 16.
+CI_DEVICE void prefetch_bytes(const void *from, int bytes) {
+    CI_PTX("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
 CI_DEVICE void load_bytes(uint32_t to, const void *from, int bytes, uint32_t barrier) {
     CI_PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
            "l"(from), "r"(bytes), "r"(barrier));
 }
 // What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
 CI_DEVICE void load_box(uint32_t to, const CUtensorMap &map, uint32_t barrier, int x, int y) {
-    CI_PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4}], [%2];"
-           ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y));
+    CI_PTX(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4}], [%2];" ::"r"(
+            to),
+        "l"(&map), "r"(barrier), "r"(x), "r"(y));
 }
 CI_DEVICE void load_box(uint32_t to, const CUtensorMap &map, uint32_t barrier, int c, int x, int y, int n) {
     CI_PTX("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -4,6 +4,7 @@
 #include "cuda/launch.h"
 #include "cuda/ptx.cuh"
 
+#include <initializer_list>
 #include <string.h>
 
 template <class Params>

@@ -2,6 +2,8 @@
 #include "core/threads.h"
 #include "product/impls.h"
 
+extern const ci_impl ci_dense_mlp;
+
 typedef struct {
     int out_features;
 } dense_attrs;
@@ -60,7 +62,7 @@ static cinfer_status run(ci_step *step) {
 
 static const ci_impl plain = {
     .name = "dense_cpu", .backend = CI_CPU, .state_size = sizeof(projection), .prepare = prepare, .run = run};
-static const ci_impl *const impls[] = {&plain, CI_PRODUCT_IMPLS NULL};
+static const ci_impl *const impls[] = {&plain, CI_PRODUCT_IMPLS CI_IF_CUDA(&ci_dense_mlp) NULL};
 
 const ci_layer_type ci_dense_type = {
     .name = "dense",

@@ -62,7 +62,7 @@ cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, 
 
 /* Those filters one after another, in the layer's element type. */
 cinfer_status ci_product_weights(ci_step *step, const ci_product *product, int multiple, const void **weights);
-/* `shift`, with zeros up to a multiple of 256 values. */
+/* `shift`, with 256 zeros after it. */
 cinfer_status ci_product_shift(ci_step *step, const ci_product *product, const float **shift);
 /* The same, plus that of `shortcut` unless it is NULL. */
 cinfer_status ci_product_joint_shift(ci_step *step, const ci_product *product, const ci_product *shortcut,

@@ -96,7 +96,7 @@ cinfer_status ci_product_joint_shift(ci_step *step, const ci_product *product, c
                                      const float **shift) {
     const void *memory = NULL;
     CI_TRY(ci_product_constant(step, product, shortcut ? "joint shift" : "shift",
-                               (size_t)ci_round_up(product->out_channels, 256) * sizeof(float), fill_shift,
+                               (size_t)(product->out_channels + 256) * sizeof(float), fill_shift,
                                (const ci_product *[]){product, shortcut}, &memory));
     *shift = memory;
     return CINFER_OK;

@@ -37,6 +37,7 @@ void send_to_block(uint32_t to, float4 value, uint32_t barrier, Site site = {});
 
 inline void async_fence() {}
 inline void prefetch_map(const CUtensorMap &) {}
+inline void prefetch_bytes(const void *, int) {}
 void load_bytes(uint32_t to, const void *from, int bytes, uint32_t barrier, Site site = {});
 void load_box(uint32_t to, const CUtensorMap &map, uint32_t barrier, int x, int y, Site site = {});
 void load_box(uint32_t to, const CUtensorMap &map, uint32_t barrier, int c, int x, int y, int n, Site site = {});

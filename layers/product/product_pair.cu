@@ -1,0 +1,204 @@
+// A short product and the pointwise one after it as one Hopper kernel, as where one bottleneck block ends and the next
+// begins. The wide tensor between them is written for its other readers but not read back: each 64 channels of it go
+// from the first product's epilogue, in registers, into the second's sum.
+#include "product/impls.h"
+#include "product/slots.cuh"
+
+#include <math.h>
+
+namespace {
+
+constexpr int BM = 128, INPUT_BYTES = BM * ROW_BYTES; // each of the two consumers takes 64 of a tile's pixels
+
+struct Params {
+    Operands first, second;
+    MappedOutlet middle, last;
+    Schedule schedule;
+    Divisor tile_slots;        // slots of results in a consumer's tile
+    int inputs, stages, slots; // ring sizes: steps of the first sum's pixels, both sums' weights for a slot, slots
+    int stage_bytes;
+};
+
+struct State {
+    Params params;
+    Sum first, second;
+};
+
+template <int BN>
+__global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_constant__ Params p) {
+#if CI_HOPPER
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    const int consumer = warp < 4 ? warp - 1 : warp / 4 - 1; // the one that this warp is, or serves
+    const uint32_t base = shared_address(shared_memory()), inputs = base + BARRIER_BYTES;
+    const uint32_t stages = inputs + p.inputs * INPUT_BYTES;
+    const auto input_full = [&](int input) { return base + SLOT_BARRIER_BYTES + 8 * input; };
+    const auto full = [&](int stage) { return input_full(MOST_STAGES + stage); };
+    const auto input_empty = [&](int input) { return full(MOST_STAGES + input); };
+    const auto empty = [&](int stage) { return input_empty(MOST_STAGES + stage); };
+    const int steps = p.first.steps, chunks = p.second.steps;
+    const int turns = (p.schedule.tiles - blockIdx.x + gridDim.x - 1) / gridDim.x;
+    const auto first_pixel = [&](int turn) { return p.schedule.tile(blockIdx.x + turn * gridDim.x) * BM; };
+    Slots slots(base, stages + p.stages * p.stage_bytes, p.slots, consumer);
+
+    Slots::init_barriers(base);
+    if (threadIdx.x < 4 * MOST_STAGES)
+        barrier_init(input_full(threadIdx.x), threadIdx.x < 2 * MOST_STAGES ? 1 : 8);
+    barrier_init_fence();
+    __syncthreads();
+    wait_for_inputs();
+    if (p.schedule.early)
+        release_next_kernel();
+
+    Ring input, ring;
+    if (warp < 4) {
+        shrink_registers<40>();
+        if (warp == 0 && elected()) {
+            for (int turn = 0; turn < turns; turn++)
+                for (Cursor cursor(p.first, first_pixel(turn)); cursor.step < steps; input.next(p.inputs)) {
+                    barrier_wait(input_empty(input.index), input.parity ^ 1);
+                    barrier_expect(input_full(input.index), INPUT_BYTES);
+                    cursor.load(p.first, inputs + input.index * INPUT_BYTES, input_full(input.index));
+                }
+        } else if (warp == 3 && elected()) {
+            for (int turn = 0; turn < turns; turn++)
+                for (int chunk = 0; chunk < chunks; chunk++, ring.next(p.stages)) {
+                    const uint32_t stage = stages + ring.index * p.stage_bytes;
+                    barrier_wait(empty(ring.index), ring.parity ^ 1);
+                    barrier_expect(full(ring.index), p.stage_bytes);
+                    for (int step = 0; step < steps; step++)
+                        load_bytes(stage + step * SLOT_BYTES, p.first.weights_at(step, 64 * chunk), SLOT_BYTES,
+                                   full(ring.index));
+                    load_bytes(stage + steps * SLOT_BYTES, p.second.weights_at(chunk, 0), BN * ROW_BYTES,
+                               full(ring.index));
+                }
+        } else if ((warp == 1 || warp == 2) && elected()) {
+            slots.serve(turns * p.tile_slots.value, [&](uint32_t i) {
+                const int chunk = p.tile_slots.take_remainder(i), pixel = first_pixel(i) + 64 * consumer;
+                return chunk < chunks ? Place{&p.middle, 64 * chunk, pixel, false}
+                                      : Place{&p.last, 64 * (chunk - chunks), pixel, false};
+            });
+        }
+    } else {
+        grow_registers<232>();
+        float middle[32], last[BN / 2];
+        uint32_t packed[16];
+        for (int turn = 0; turn < turns; turn++) {
+            const Ring first_input = input;
+            for (int chunk = 0; chunk < chunks; chunk++, ring.next(p.stages)) {
+                const uint32_t stage = stages + ring.index * p.stage_bytes;
+                barrier_wait(full(ring.index), ring.parity);
+                input = first_input;
+                for (int step = 0; step < steps; step++, input.next(p.inputs)) {
+                    const uint64_t a = swizzled_operand(inputs + input.index * INPUT_BYTES + consumer * SLOT_BYTES);
+                    const uint64_t b = swizzled_operand(stage + step * SLOT_BYTES);
+                    if (chunk == 0)
+                        barrier_wait(input_full(input.index), input.parity);
+                    wgmma_fence();
+#pragma unroll
+                    for (int k = 0; k < 4; k++)
+                        wgmma(middle, a + 2 * k, b + 2 * k, step | k);
+                    wgmma_commit();
+                }
+                wgmma_wait<0>();
+                pin_all(middle);
+                if (chunk == chunks - 1 && lane < steps)
+                    barrier_arrive(input_empty((first_input.index + lane) % p.inputs));
+                slots.finish(p.middle, 64 * chunk, middle, packed);
+
+                const uint64_t b = swizzled_operand(stage + steps * SLOT_BYTES);
+                wgmma_fence();
+#pragma unroll
+                for (int k = 0; k < 4; k++)
+                    wgmma(last, {packed[4 * k], packed[4 * k + 1], packed[4 * k + 2], packed[4 * k + 3]}, b + 2 * k,
+                          chunk | k);
+                wgmma_commit();
+                wgmma_wait<0>();
+                if (lane == 0)
+                    barrier_arrive(empty(ring.index));
+            }
+            pin_all(last);
+#pragma unroll
+            for (int j = 0; j < BN / 64; j++)
+                slots.finish(p.last, 64 * j, last + 32 * j, packed);
+        }
+    }
+#endif
+}
+
+int width_of(const State &s) {
+    return s.second.main.out_channels <= 64 ? 64 : s.second.main.out_channels <= 128 ? 128 : 256;
+}
+
+int64_t tile_count(const State &s) { return ci_ceil_div(ci_product_pixels(&s.first.main), BM); }
+
+double estimate(const ci_step *step, const State &s) {
+    const double waves = (double)ci_ceil_div(tile_count(s), step->context->device.multiprocessors);
+    const double per_chunk = 0.3 + (s.first.steps() + width_of(s) / 64) * 0.14;
+    const double busy = waves * (s.second.steps() * per_chunk + width_of(s) / 64 * 0.25);
+    const double memory = ci_roofline(step, s.params.slots < 4 ? 0.8 : 0.9, 1) - 1.8;
+    return 3 + fmax(busy, memory) + 0.1 * fmin(busy, memory);
+}
+
+// Beyond the least that works, memory goes to the next tile's pixels and then to more weights.
+void offer_rings(ci_step *step, State &s) {
+    Params &p = s.params;
+    const int steps = s.first.steps();
+    p.stage_bytes = steps * SLOT_BYTES + width_of(s) * ROW_BYTES;
+    for (int slots : {2, 4, 6}) {
+        int room = step->context->device.shared_bytes - BARRIER_BYTES - 2 * slots * SLOT_BYTES - 2 * p.stage_bytes;
+        p.slots = slots;
+        p.inputs = (int)ci_min(room / INPUT_BYTES, ci_min(2 * steps, MOST_STAGES));
+        p.stages = (int)ci_min(2 + (room - p.inputs * INPUT_BYTES) / p.stage_bytes, MOST_STAGES);
+        if (p.inputs >= steps)
+            ci_offer(step, slots, estimate(step, s));
+    }
+}
+
+void offer_readers(ci_step *step, State &s) {
+    const ci_product &first = s.first.main, &second = s.second.main;
+    const int covered = step->node_count;
+    for (int i = 0; s.first.steps() <= MOST_STAGES && i < first.output.node->reader_count; i++) {
+        if (s.second.match(step, first.output.node->readers[i]) && ci_product_is_pointwise(&second) &&
+            !second.residual.node && second.in_channels == first.out_channels &&
+            second.input.pitch == first.output.pitch && second.out_channels <= 256 &&
+            ci_node_is(second.head, first.head->type->name) && ci_step_writes(step, first.output.node))
+            offer_rings(step, s);
+        step->node_count = covered;
+    }
+}
+
+void propose(ci_step *step) {
+    State &s = *(State *)step->state;
+    if (!s.first.match(step, step->node) || s.first.main.out_channels % 64 ||
+        tile_count(s) < step->context->device.multiprocessors / 4)
+        return;
+    offer_readers(step, s);
+    if (s.first.match_shortcut(step))
+        offer_readers(step, s);
+}
+
+cinfer_status prepare(ci_step *step) {
+    State &s = *(State *)step->state;
+    Params &p = s.params;
+    p.schedule = Schedule::of(step, tile_count(s));
+    p.tile_slots = Divisor::of(s.second.steps() + width_of(s) / 64);
+    CI_TRY(p.middle.prepare(s.first.main));
+    CI_TRY(p.last.prepare(s.second.main));
+    CI_TRY(p.first.prepare(step, s.first, BM, &p.middle.shift));
+    return p.second.prepare(step, s.second, BM, &p.last.shift);
+}
+
+cinfer_status run(ci_step *step) {
+    const State &s = *(State *)step->state;
+    const auto kernel = width_of(s) == 64 ? multiply<64> : width_of(s) == 128 ? multiply<128> : multiply<256>;
+    return launch(step, kernel, s.params.schedule.shape(step), s.params);
+}
+
+} // namespace
+
+extern "C" const ci_impl ci_product_pair = {.name = "product_pair",
+                                            .backend = CI_NATIVE,
+                                            .state_size = sizeof(State),
+                                            .propose = propose,
+                                            .prepare = prepare,
+                                            .run = run};
