@@ -20,7 +20,6 @@ ci_tensor ci_stage(const ci_step *step, ci_staging *staging, ci_operand operand)
     own.dtype = operand.node->tensor.dtype;
     own.data = operand.node->tensor.data;
     const size_t element = ci_dtype_size(own.dtype);
-    staging->touches_port |= operand.node->is_port;
 
     ci_tensor packed = own;
     for (int axis = 0; axis < own.shape.rank; axis++)
@@ -44,10 +43,6 @@ ci_tensor ci_stage(const ci_step *step, ci_staging *staging, ci_operand operand)
 }
 
 void ci_staging_offer(ci_step *step, const ci_staging *staging, int variant, size_t workspace) {
-    if (staging->touches_port) {
-        ci_decline(step, "cuDNN can't work in the caller's memory");
-        return;
-    }
     step->scratch_bytes = staging->bytes + workspace;
     ci_offer(step, variant, ci_vendor_cost(step) + staging->copy_count * ci_roofline(step, 0.5, 1));
 }

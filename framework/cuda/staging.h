@@ -26,7 +26,6 @@ typedef struct {
     ci_staged_copy copies[4];
     int copy_count;
     size_t bytes; /* taken from the start of the scratch; a multiple of 256 */
-    bool touches_port;
 } ci_staging;
 
 /* The operand as a packed tensor that starts on 16 bytes. Its `data` means nothing before `prepare`. */

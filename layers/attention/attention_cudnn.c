@@ -12,7 +12,7 @@ typedef struct {
 /* This engine reads any strides that keep rows on 16 bytes, such as those of a packed QKV product. */
 static ci_descriptor heads(ci_step *step, ci_cudnn_graph *graph, const ci_node *node) {
     const ci_tensor *tensor = &node->tensor;
-    bool in_place = !node->is_port && node->offset % 8 == 0 && tensor->strides[3] == 1;
+    bool in_place = node->offset % 8 == 0 && tensor->strides[3] == 1;
     for (int axis = 0; axis < 3; axis++)
         in_place &= tensor->strides[axis] > 0 && tensor->strides[axis] % 8 == 0;
     if (in_place)

@@ -11,7 +11,7 @@ from typing import Any
 import peers
 import torch
 from clock import gpu_turn, median_ms
-from models import cinfer, load_module, model_file
+from models import cinfer, load_module, model_file, zoo
 from rows import PEERS, Row
 from torchvision.models import ResNet
 
@@ -33,9 +33,12 @@ class Reference:
 
 
 def _images(row: Row) -> torch.Tensor:
-    generator = torch.Generator("cuda").manual_seed(0)
-    images = torch.randn(row.batch, 3, row.size, row.size, device="cuda", generator=generator)
-    return images.half().contiguous(memory_format=torch.channels_last)
+    """Images like those that the model was calibrated on. A few are repeated, each time with fresh noise."""
+    few = zoo.images(8, row.size).cuda()
+    images = few[torch.arange(row.batch) % len(few)]
+    noise = torch.randn(images.shape, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+    varied: torch.Tensor = images + noise / 4
+    return varied.half().contiguous(memory_format=torch.channels_last)
 
 
 def _cinfer(path: Path, images: torch.Tensor, output: torch.Tensor, **options: Any) -> peers.Call:

@@ -8,14 +8,16 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-import zoo
 from rows import ROWS, STANDARD_SIZE
 
+# The checkout's package and library, and the random models that its tests use.
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(ROOT / "tools/python"))
+sys.path[1:1] = [str(ROOT / "tools/python"), str(ROOT / "tests/python")]
 os.environ.setdefault("CINFER_LIBRARY", str(ROOT / "build/libcinfer.so"))
 
-import cinfer  # noqa: E402 - the checkout's package and library, as chosen above
+import zoo  # noqa: E402
+
+import cinfer  # noqa: E402
 
 
 def workers(count: int | None = None) -> ProcessPoolExecutor:
@@ -31,7 +33,7 @@ def model_file(folder: Path, name: str, size: int) -> Path:
 
 
 def save_module(folder: Path, name: str) -> None:
-    torch.save(zoo.randomised(name), folder / f"{name}.pt")
+    torch.save(zoo.build(name), folder / f"{name}.pt")
 
 
 def load_module(folder: Path, name: str) -> torch.nn.Module:
@@ -47,8 +49,8 @@ def export(folder: Path, name: str, size: int, module: torch.nn.Module | None = 
         "std": [0.229, 0.224, 0.225],
     }
     path = model_file(folder, name, size)
-    module = zoo.randomised(name) if module is None else module
-    cinfer.export(module, path, torch.randn(1, 3, size, size), image=recipe, task="classify")
+    module = zoo.build(name) if module is None else module
+    cinfer.export(module, path, zoo.images(1, size), image=recipe, task="classify", precision="fp16", check=False)
     return path
 
 
