@@ -41,7 +41,7 @@ CI_DEVICE float sum_over_row(float x, int lanes) {
 
 // Each thread keeps its weights in registers, and fetches its next row while it works on one.
 template <class T, int VECTORS, bool ADD>
-__global__ void __launch_bounds__(MAX_LANES, 2) normalize(Params p) {
+__global__ void __launch_bounds__(MAX_LANES, VECTORS + ADD > 4 ? 1 : 2) normalize(Params p) {
     constexpr int N = 16 / sizeof(T);
     const int lanes = 1 << p.lanes_log2, lane = threadIdx.x & (lanes - 1);
     const int held = (p.vectors - lane + lanes - 1) >> p.lanes_log2;
