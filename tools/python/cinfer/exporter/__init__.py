@@ -1,0 +1,179 @@
+"""Turns a PyTorch module or an ONNX file into a cinfer model."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from .check import fp16_obstacle, self_check
+from .errors import ExportError
+from .generalise import General, generalise
+from .graph import Array, Graph
+from .tracing import FrontEnd, name_layers
+from .writer import layer_entries, write_model, write_weights
+
+__all__ = ["ExportError", "export"]
+
+_log = logging.getLogger("cinfer")
+
+
+def export(
+    model: Any,
+    path: str | os.PathLike[str],
+    example: Any = None,
+    *,
+    image: Mapping[str, Any] | None = None,
+    transform: Any = None,
+    labels: Sequence[str] | str | os.PathLike[str] | None = None,
+    task: str | None = None,
+    decoding: Mapping[str, Any] | None = None,
+    precision: str | None = None,
+    weights: str = "fp32",
+    metadata: Any = None,
+    check: bool = True,
+) -> None:
+    """Writes `model`, a torch.nn.Module or the path of an ONNX file, to `path` and a .safetensors file beside it.
+
+    example:   a typical input, or a tuple of them. ONNX needs none unless sizes other than the batch are open.
+    image:     the first input's pre-processing recipe, as in the model file.
+    transform: a torchvision or timm transform to read the recipe from. Keys in `image` override it.
+    labels:    the class names, or a text file with one a line.
+    task:      "classify", "detect" or "segment", for the first output. Labels alone mean "classify".
+    decoding:  more keys for that output, such as {"scores": "sigmoid"} or {"threshold": 0.4}.
+    precision: the default on a GPU. If None, "fp16" where the example's values are well inside its range.
+    weights:   "fp16" halves the size of the weight file.
+    metadata:  anything that JSON can hold.
+    check:     run the written model and compare it with the original.
+
+    Raises ExportError, and then leaves existing files as they were.
+    """
+    path = Path(path)
+    if path.suffix != ".json":
+        raise ExportError(f"{path}: the model's file name must end in .json")
+    _one_of("task", task, (None, "classify", "detect", "segment"))
+    _one_of("precision", precision, (None, "fp32", "tf32", "fp16"))
+    _one_of("weights", weights, ("fp32", "fp16"))
+    if transform is not None:
+        from .transforms import read_transform
+
+        image = read_transform(transform) | dict(image or {})
+    names = _read_labels(labels)
+    result = {"task": task or (names and "classify"), **(decoding or {}), "labels": names}
+
+    def attempt(source: FrontEnd) -> None:
+        general = generalise(source)
+        graph = general.graph
+        if image:
+            graph.inputs[0].name = "image" if len(graph.inputs) == 1 else graph.inputs[0].name
+        name_layers(graph)
+        _check_label_count(graph, result)
+        obstacle = None if precision else fp16_obstacle(source, graph)
+        layers, tensors = layer_entries(graph)
+        document = {
+            "format": "cinfer",
+            "version": 1,
+            "weights": path.with_suffix(".safetensors").name,
+            "precision": precision or ("fp32" if obstacle else "fp16"),
+            **({} if metadata is None else {"metadata": metadata}),
+            "inputs": _input_entries(source, general, image),
+            "layers": layers,
+            "outputs": [{"layer": layer.name} for layer in graph.outputs],
+        }
+        document["outputs"][0].update({key: value for key, value in result.items() if value is not None})
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=path.parent, prefix=".cinfer-") as folder:
+            draft = Path(folder, path.name)
+            write_weights(draft.with_suffix(".safetensors"), tensors, weights == "fp16")
+            write_model(draft, document)
+            if check:
+                self_check(source, general, draft, weights == "fp16")
+            _publish(draft, path)
+        for notice in filter(None, (general.notice, obstacle and f"the precision is fp32, because {obstacle}")):
+            _log.warning("%s: %s", path, notice)
+
+    if not isinstance(model, str | os.PathLike):
+        return attempt(_torch_front_end(model, _arrays(example)))
+    from .onnx_front import OnnxFrontEnd
+
+    onnx = OnnxFrontEnd(Path(model), _arrays(example), image)
+    # Opening a batch that the file fixes is a guess, which only the check can confirm.
+    if check and (opened := onnx.with_open_batch()):
+        try:
+            return attempt(opened)
+        except ExportError:
+            attempt(onnx)
+            return _log.warning("%s: the batch size is fixed at 1, as it is in %s", path, model)
+    return attempt(onnx)
+
+
+def _one_of(name: str, value: Any, choices: tuple[str | None, ...]) -> None:
+    if value not in choices:
+        raise ExportError(f"{name} is {value!r}, but must be one of {', '.join(filter(None, choices))}")
+
+
+def _arrays(example: Any) -> list[Array]:
+    given = [] if example is None else example if isinstance(example, tuple | list) else [example]
+    arrays = []
+    for x in given:
+        if hasattr(x, "detach"):
+            x = (x.float() if x.is_floating_point() else x).detach().cpu().numpy()
+        if not isinstance(x, np.ndarray) or x.dtype.kind != "f" or not x.size:
+            kind = f"{x.dtype} {list(x.shape)}" if isinstance(x, np.ndarray) else type(x).__name__
+            raise ExportError(f"an example must be a floating-point tensor or array with values, not {kind}")
+        arrays.append(x.astype(np.float32))
+    return arrays
+
+
+def _torch_front_end(model: Any, examples: list[Array]) -> FrontEnd:
+    import torch
+
+    from .torch_front import TorchFrontEnd
+
+    if not isinstance(model, torch.nn.Module):
+        raise ExportError(f"the model must be a torch.nn.Module or an ONNX file's path, not {type(model).__name__}")
+    if not examples:
+        raise ExportError("a module needs an example input")
+    return TorchFrontEnd(model, examples)
+
+
+def _read_labels(labels: Sequence[str] | str | os.PathLike[str] | None) -> list[str] | None:
+    if not isinstance(labels, str | os.PathLike):
+        return None if labels is None else [str(label) for label in labels]
+    try:
+        return Path(labels).read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+    except UnicodeDecodeError:
+        raise ExportError(f"{labels}: labels must be UTF-8 text") from None
+
+
+def _check_label_count(graph: Graph, result: dict[str, Any]) -> None:
+    shape = graph.outputs[0].shape
+    if result["labels"] is not None and result["task"] != "detect" and len(shape) > 1:
+        classes = shape[1] if result["task"] == "segment" else int(np.prod(shape[1:]))
+        if len(result["labels"]) not in (classes, 2 if (classes, result["task"]) == (1, "segment") else classes):
+            raise ExportError(f"there are {len(result['labels'])} labels, but the model has {classes} classes")
+
+
+def _input_entries(source: FrontEnd, general: General, image: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = []
+    for index, layer in enumerate(general.graph.inputs):
+        shape: list[int | str] = list(layer.shape)
+        if general.open_batch and source.open_batch[index]:
+            shape[0] = "batch"
+        if general.other_size and source.open_size[index]:
+            shape[2:] = ["height", "width"]
+        entries.append({"name": layer.name, "shape": shape})
+    if image:
+        entries[0]["image"] = dict(image)
+    return entries
+
+
+def _publish(draft: Path, path: Path) -> None:
+    """Moves both files into place. The model file goes last, so it never names weights that aren't there."""
+    if path.is_dir():
+        raise ExportError(f"{path} is a folder")
+    draft.with_suffix(".safetensors").replace(path.with_suffix(".safetensors"))
+    draft.replace(path)

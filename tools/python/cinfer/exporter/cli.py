@@ -1,0 +1,140 @@
+"""The cinfer-export command."""
+
+import argparse
+import logging
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import cinfer
+
+from . import export
+from .errors import ExportError
+from .samples import example_input, recipe_size
+
+_EXAMPLES = """examples:
+  cinfer-export timm:resnet50.a1_in1k out/resnet50.json
+  cinfer-export hf:google/vit-base-patch16-224 out/vit.json --weights fp16
+  cinfer-export torchvision:resnet18 out/pets.json --checkpoint best.pt --num-classes 3 --labels pets.txt
+  cinfer-export yolo.onnx out/yolo.json --task detect --letterbox 640 --labels coco.txt"""
+
+
+def _sizes(text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9]\d{0,5}([,x][1-9]\d{0,5})*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of sizes, such as 224,224")
+    return [int(size) for size in re.split("[,x]", text)]
+
+
+def _size(text: str) -> int | list[int]:
+    sizes = _sizes(text)
+    if len(sizes) > 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither one size nor a height and a width")
+    return sizes if len(sizes) == 2 else sizes[0]
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(number) for number in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers, such as 0.5,0.5,0.5") from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "cinfer-export",
+        usage="%(prog)s SOURCE OUT.json [options]",
+        description="Writes a model for cinfer, runs it, and compares it with the original.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="timm:NAME, torchvision:NAME, hf:OWNER/NAME, hf:./FOLDER or FILE.onnx")
+    add("output", metavar="OUT.json", type=Path, help="the model file; the weights go beside it")
+    add("--shape", type=_sizes, action="append", metavar="N,C,H,W", help="an input's shape, once for each input")
+    add("--precision", choices=["fp32", "tf32", "fp16"], help="the default on a GPU (default: fp16 if values fit)")
+    add("--weights", choices=["fp32", "fp16"], default="fp32", help="how weights are stored (default: fp32)")
+    add("--no-check", dest="check", action="store_false", help="skip the comparison with the original")
+    add = parser.add_argument_group("fine-tuned models").add_argument
+    add("--checkpoint", type=Path, metavar="FILE", help="weights to use instead of the published ones")
+    add("--num-classes", type=int, metavar="N", help="the checkpoint's number of classes")
+    add = parser.add_argument_group("pre-processing (each overrides the source's own)").add_argument
+    add("--color", choices=["rgb", "bgr", "gray"])
+    add("--resize", type=_size, metavar="SIZE", help="the shorter side, or HEIGHT,WIDTH")
+    add("--crop", type=_size, metavar="SIZE", help="a centre crop")
+    add("--letterbox", type=_size, metavar="SIZE", help="fit and pad, instead of resize and crop")
+    add("--filter", choices=["bilinear", "bicubic", "nearest"])
+    add("--no-antialias", dest="antialias", action="store_false", default=None, help="resize as OpenCV does")
+    add("--mean", type=_numbers, metavar="R,G,B", help="on the 0 to 1 scale")
+    add("--std", type=_numbers, metavar="R,G,B", help="on the 0 to 1 scale")
+    add = parser.add_argument_group("results").add_argument
+    add("--task", choices=["classify", "detect", "segment"])
+    add("--labels", type=Path, metavar="FILE", help="class names, one a line")
+    add("--scores", choices=["softmax", "sigmoid", "none"], help="sigmoid suits a multi-label model")
+    add("--head", choices=["yolo", "yolo_objectness", "detr"], help="the form of a detector's outputs")
+    add("--threshold", type=float, help="the lowest score of a box")
+    add("--iou", type=float, help="the overlap above which the weaker of two boxes is dropped")
+    return parser
+
+
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _recipe(args: argparse.Namespace, published: dict[str, Any]) -> dict[str, Any]:
+    # A published crop belongs to the published resize.
+    dropped = ("resize", "crop", "crop_round") if args.letterbox or args.resize else ()
+    recipe = {key: value for key, value in published.items() if key not in dropped}
+    recipe |= _given(args, "color", "resize", "crop", "filter", "antialias", "mean", "std")
+    return recipe | ({"letterbox": {"size": args.letterbox}} if args.letterbox else {})
+
+
+def _export(args: argparse.Namespace, library: str, name: str) -> None:
+    decoding = _given(args, "scores", "head", "threshold", "iou")
+    options = _given(args, "task", "labels", "precision", "weights", "check")
+    if not library:
+        recipe = _recipe(args, {})
+        examples = [example_input(tuple(shape), None if i else recipe) for i, shape in enumerate(args.shape or [])]
+        return export(name, args.output, examples, image=recipe, decoding=decoding, **options)
+    from .sources import Request, load_source
+
+    shape = tuple(args.shape[0]) if args.shape else ()
+    own_recipe = bool(args.resize or args.letterbox)
+    request = Request(name, args.checkpoint, args.num_classes, shape[-2:] or None, own_recipe, args.check)
+    source = load_source(library, request)
+    recipe = _recipe(args, source.image)
+    if not (size := shape[-2:] or recipe_size(recipe)):
+        raise ExportError(f"{args.source} doesn't say how large its input is: give --shape or --resize")
+    example = example_input((1, source.channels, *size), recipe)
+    if args.task in (None, source.task):
+        decoding = source.decoding | decoding
+    options = {"task": source.task, "labels": source.labels, "metadata": {"source": args.source}} | options
+    export(source.module, args.output, example, image=recipe, decoding=decoding, **options)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(arguments)
+    named = re.fullmatch("(timm|torchvision|hf):(.+)", args.source)
+    if not named and not args.source.lower().endswith(".onnx"):
+        parser.error(f"{args.source} must start with timm:, torchvision: or hf:, or be a .onnx file")
+    if args.checkpoint and not named:
+        parser.error("--checkpoint doesn't apply to an ONNX file")
+    if args.num_classes is not None and not args.checkpoint and not args.source.startswith("hf:"):
+        parser.error("--num-classes needs --checkpoint: a new head would have random weights")
+    if named and args.shape and (len(args.shape) > 1 or not 2 <= len(args.shape[0]) <= 4):
+        parser.error("--shape must be given once, as N,C,H,W or H,W")
+    if args.output.suffix != ".json":
+        parser.error(f"{args.output} must end in .json")
+    logging.basicConfig(format="cinfer-export: %(message)s")
+    try:
+        _export(args, *((named[1], named[2]) if named else ("", args.source)))
+    except ModuleNotFoundError as error:
+        print(f"cinfer-export: {error}: install cinfer with its extra [export]", file=sys.stderr)
+    except (ExportError, cinfer.Error, OSError) as error:
+        print(f"cinfer-export: {error}", file=sys.stderr)
+    else:
+        print(f"wrote {args.output} and {args.output.with_suffix('.safetensors')}")
+        return 0
+    return 1

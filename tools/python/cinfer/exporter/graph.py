@@ -1,0 +1,94 @@
+"""A model's layers at one concrete input shape, as a front end traces them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import Unsupported
+from .shapes import Shape, result_shape
+
+if TYPE_CHECKING:
+    from .views import View
+
+Array = NDArray[Any]
+
+MAX_RANK = 8
+REARRANGEMENTS = ("reshape", "flatten", "permute")
+VIEW_TYPES = (*REARRANGEMENTS, "slice", "expand")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The operation of the source model that a layer comes from."""
+
+    module: str = ""
+    operation: str = ""  # empty if `module` is known to name this very operation
+    leaf: bool = False  # the module holds no other modules
+
+
+@dataclass(eq=False)
+class Layer:
+    type: str
+    inputs: list[Layer]
+    attrs: dict[str, Any]
+    weights: dict[str, Array]
+    shape: Shape
+    origin: Origin
+    name: str = ""
+
+
+@dataclass
+class Graph:
+    inputs: list[Layer] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    outputs: list[Layer] = field(default_factory=list)
+    origin: Origin = Origin()  # of the layers that are emitted next
+    # The view that each rearranging layer was made for.
+    views: dict[Layer, View] = field(default_factory=dict)
+    # The source's own name for a layer's values, and how the source arranges them.
+    witnesses: dict[Layer, tuple[str, View]] = field(default_factory=dict)
+    _shared: dict[tuple[Layer, str, str], Layer] = field(default_factory=dict)
+
+    @property
+    def batch(self) -> int:
+        return self.inputs[0].shape[0] if self.inputs[0].shape else 1
+
+    def add_input(self, name: str, shape: Shape) -> Layer:
+        self.inputs.append(Layer("input", [], {}, {}, shape, Origin(name), name))
+        return self.inputs[-1]
+
+    def emit(
+        self, kind: str, inputs: list[Layer], weights: dict[str, Array | None] | None = None, /, **attrs: Any
+    ) -> Layer:
+        """Appends a layer. Weights that are None are left out, and equal views of one layer are made once."""
+        shape = result_shape(kind, attrs, [layer.shape for layer in inputs])
+        if len(shape) > MAX_RANK or 0 in shape:
+            raise Unsupported(f"a result of shape {list(shape)}")
+        present = {key: np.asarray(value, np.float32) for key, value in (weights or {}).items() if value is not None}
+        layer = Layer(kind, inputs, attrs, present, shape, self.origin)
+        if kind in VIEW_TYPES:
+            shared = self._shared.setdefault((inputs[0], kind, repr(attrs)), layer)
+            if shared is not layer:
+                return shared
+        self.layers.append(layer)
+        return layer
+
+    def prune(self) -> None:
+        """Drops the layers that no output needs."""
+        needed = set(self.outputs)
+        for layer in reversed(self.layers):
+            if layer in needed:
+                needed.update(layer.inputs)
+        self.layers = [layer for layer in self.layers if layer in needed]
+
+    def shapes_at(self, input_shapes: Iterable[Shape]) -> dict[Layer, Shape]:
+        """Raises ShapeError if the layers don't accept such inputs."""
+        shapes = dict(zip(self.inputs, input_shapes, strict=True))
+        for layer in self.layers:
+            shapes[layer] = result_shape(layer.type, layer.attrs, [shapes[source] for source in layer.inputs])
+        return shapes

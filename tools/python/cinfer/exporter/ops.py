@@ -1,0 +1,377 @@
+"""The operations that both front ends share, each written in terms of cinfer's layers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from .errors import ShapeError, Unsupported
+from .graph import Array, Graph
+from .shapes import broadcast, replaced
+from .views import Value, View, along_rows, layer_of, move, permute, reshape, squeeze, swap, take, unsqueeze
+
+
+def apply(graph: Graph, kind: str, x: Value, weights: dict[str, Array | None] | None = None, /, **attrs: Any) -> View:
+    return View.of(graph.emit(kind, [layer_of(graph, x)], weights, **attrs))
+
+
+def fixed(x: Value | None, what: str) -> Any:
+    """A parameter, which a layer needs to know before it runs."""
+    if isinstance(x, View):
+        raise Unsupported(f"{what} computed from the input")
+    return x
+
+
+def _vector(x: Value | None, what: str) -> Array | None:
+    return None if x is None else fixed(x, what).reshape(-1)
+
+
+# ---------------------------------------------------------------- element by element
+
+
+def activation(graph: Graph, x: Value, function: str, **attrs: float) -> Value:
+    if not isinstance(x, View):
+        return apply(graph, "activation", x, function=function, **attrs)
+    return View(graph.emit("activation", [x.base], function=function, **attrs), x.sizes, x.axes)
+
+
+def binary(graph: Graph, kind: str, a: Value | float, b: Value | float) -> Value:
+    operands = [x if isinstance(x, View) else np.asarray(x, np.float32) for x in (a, b)]
+    views = [x for x in operands if isinstance(x, View)]
+    if views and all(x.arranged_as(views[0]) if isinstance(x, View) else x.size == 1 for x in operands):
+        if broadcast(*(x.shape for x in operands)) == views[0].shape:
+            bases = [x.base if isinstance(x, View) else layer_of(graph, x.reshape(())) for x in operands]
+            return replace(views[0], base=graph.emit(kind, bases), origin=None)
+    return View.of(graph.emit(kind, [layer_of(graph, x) for x in operands]))
+
+
+def scaled(graph: Graph, x: Value, factor: float) -> Value:
+    if factor == 1:
+        return x
+    return binary(graph, "mul", x, factor) if isinstance(x, View) else x * np.float32(factor)
+
+
+def clip(graph: Graph, x: Value, low: Value | float | None, high: Value | float | None) -> Value:
+    if any(isinstance(bound, View) or np.size(bound) > 1 for bound in (low, high) if bound is not None):
+        x = x if low is None else binary(graph, "max", x, low)
+        return x if high is None else binary(graph, "min", x, high)
+    limit = float(np.finfo(np.float32).max)
+    given = {key: float(np.asarray(bound).item()) for key, bound in (("min", low), ("max", high)) if bound is not None}
+    bounds = {key: bound for key, bound in given.items() if abs(bound) < limit}
+    if bounds.get("min", -limit) > bounds.get("max", limit):
+        bounds["min"] = bounds["max"]
+    if bounds in ({"min": 0}, {"min": 0, "max": 6}):
+        return activation(graph, x, "relu6" if "max" in bounds else "relu")
+    return activation(graph, x, "clip", **bounds) if bounds else x
+
+
+def prelu(graph: Graph, x: Value, slope: Value) -> Value:
+    """`slope` broadcasts against `x`."""
+    slopes = fixed(slope, "a slope")
+    slopes = slopes.reshape((1,) * (x.ndim - slopes.ndim) + slopes.shape)
+    if slopes.size == 1:
+        return activation(graph, x, "leaky_relu", alpha=float(slopes.item()))
+    if x.ndim > 1 and slopes.size == slopes.shape[1]:
+        return apply(graph, "prelu", x, {"weight": slopes.reshape(-1)})
+    return binary(graph, "add", clip(graph, x, 0, None), binary(graph, "mul", clip(graph, x, None, 0), slopes))
+
+
+def where(graph: Graph, condition: Value, a: Value, b: Value) -> Value:
+    """Chooses by a constant mask. The side that isn't chosen must be finite if it depends on the input."""
+    mask = fixed(condition, "a condition").astype(bool)
+    shape = broadcast(mask.shape, a.shape, b.shape)
+    if mask.all() or not mask.any():
+        return expand(graph, a if mask.all() else b, shape)
+    if not isinstance(a, View):
+        a, b, mask = b, a, ~mask
+    if isinstance(b, View):
+        return binary(graph, "add", binary(graph, "mul", a, mask), binary(graph, "mul", b, ~mask))
+    # Adding a huge value hides a finite one as well as replacing it does, and attention takes that as its mask.
+    kept = a if (np.abs(b) > 1e30).all() else binary(graph, "mul", a, mask)
+    return binary(graph, "add", kept, np.where(mask, 0, b))
+
+
+# ---------------------------------------------------------------- windows
+
+
+def _as_image(graph: Graph, x: Value, run: Callable[[Value], Value]) -> Value:
+    """Runs a 2-D layer on an image, or on a sequence as an image of one row."""
+    if x.ndim not in (3, 4):
+        raise Unsupported(f"{x.ndim - 2}-D")
+    return run(x) if x.ndim == 4 else squeeze(graph, run(unsqueeze(graph, x, [2])), [2])
+
+
+def _pair(values: Sequence[Any], neutral: float) -> list[Any]:
+    return [neutral, *values][-2:]
+
+
+def window(
+    kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int], padding: Sequence[int]
+) -> dict[str, Any]:
+    """The attributes of a 1-D or 2-D window. `padding` lists every axis's start, then every axis's end."""
+    before, after = padding[: len(kernel)], padding[len(kernel) :]
+    sizes = {"kernel": _pair(kernel, 1), "stride": _pair(stride, 1), "dilation": _pair(dilation, 1)}
+    return {**sizes, "padding": _pair(before, 0) + _pair(after, 0)}
+
+
+def conv(graph: Graph, x: Value, weight: Value, bias: Value | None, groups: int, **attrs: Any) -> Value:
+    """With `output_padding` among the attributes, it is transposed."""
+    kernels = fixed(weight, "a kernel")
+    weights = {"weight": kernels[:, :, None] if kernels.ndim == 3 else kernels, "bias": _vector(bias, "a bias")}
+    kind, channels = "conv2d", kernels.shape[0]
+    if "output_padding" in attrs:
+        kind, channels = "conv_transpose2d", kernels.shape[1] * groups
+        attrs["output_padding"] = _pair(attrs["output_padding"], 0)
+    return _as_image(graph, x, lambda x: apply(graph, kind, x, weights, out_channels=channels, **attrs, groups=groups))
+
+
+def pool(graph: Graph, x: Value, mode: str, **attrs: Any) -> Value:
+    def run(image: Value) -> Value:
+        padded = any(attrs["padding"]) or attrs.get("same", "none") != "none"
+        if tuple(attrs["kernel"]) == image.shape[2:] and not padded:
+            return adaptive_pool(graph, image, mode, [1, 1])
+        return apply(graph, "pool2d", image, mode=mode, **attrs)
+
+    return _as_image(graph, x, run)
+
+
+def adaptive_pool(graph: Graph, x: Value, mode: str, size: Sequence[int]) -> Value:
+    return _as_image(graph, x, lambda x: apply(graph, "pool2d", x, mode=mode, output_size=_pair(size, 1)))
+
+
+def resize(graph: Graph, x: Value, size: Sequence[int] | None, scale: Sequence[float] | None, **attrs: Any) -> Value:
+    target = {"size": _pair(size, 1)} if size else {"scale": _pair(scale or (), 1)}
+    return _as_image(graph, x, lambda x: apply(graph, "resize", x, **target, **attrs))
+
+
+def pad(graph: Graph, x: Value, before: Sequence[int], after: Sequence[int], mode: str, value: float = 0) -> Value:
+    """A negative amount crops."""
+    for axis, (first, last) in enumerate(zip(before, after, strict=True)):
+        x = take(graph, x, axis, slice(max(-first, 0), min(last, 0) or None))
+    before, after = [max(size, 0) for size in before], [max(size, 0) for size in after]
+    if not any(before + after):
+        return x
+    value = float(np.clip(value, np.finfo(np.float32).min, np.finfo(np.float32).max))
+    return apply(graph, "pad", x, before=before, after=after, mode=mode, value=value)
+
+
+def space_to_depth(graph: Graph, x: Value, factor: int, channels_first: bool) -> Value:
+    batch, channels, height, width = x.shape
+    blocks = reshape(graph, x, (batch, channels, height // factor, factor, width // factor, factor))
+    order = (0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4)
+    return reshape(graph, permute(blocks, order), (batch, -1, height // factor, width // factor))
+
+
+# ---------------------------------------------------------------- products
+
+
+def dense(graph: Graph, x: Value, weight: Value, bias: Value | None) -> Value:
+    if isinstance(weight, View) or isinstance(bias, View) or weight.ndim != 2:
+        product = matmul(graph, x, swap(weight, 0, -1))
+        return product if bias is None else binary(graph, "add", product, bias)
+    if x.shape[-1] != weight.shape[1]:
+        raise ShapeError(f"{list(x.shape)} doesn't fit a weight of {list(weight.shape)}")
+    weights = {"weight": weight, "bias": bias}
+    return along_rows(graph, x, lambda rows: graph.emit("dense", [rows], weights, out_features=weight.shape[0]))
+
+
+def matmul(graph: Graph, a: Value, b: Value) -> Value:
+    if b.ndim == 1:
+        return squeeze(graph, matmul(graph, a, unsqueeze(graph, b, [1])), [-1])
+    if a.ndim == 1:
+        return squeeze(graph, matmul(graph, unsqueeze(graph, a, [0]), b), [-2])
+    if b.ndim == 2 and not isinstance(b, View):
+        return dense(graph, a, b.T, None)
+    return View.of(graph.emit("matmul", [layer_of(graph, a), layer_of(graph, b)]))
+
+
+def _arranged(graph: Graph, x: Value, letters: str, *groups: Sequence[str]) -> Value:
+    """Gives `x` one axis for each group of letters, and sums over the letters that no group has."""
+    kept = [letter for group in groups for letter in group]
+    sizes = dict(zip(letters, x.shape, strict=True))
+    if summed := [axis for axis, letter in enumerate(letters) if letter not in kept]:
+        x = reduce(graph, x, "sum", summed, False)
+    left = [letter for letter in letters if letter in kept]
+    ordered = permute(x, [left.index(letter) for letter in kept])
+    return reshape(graph, ordered, [prod(sizes[letter] for letter in group) for group in groups])
+
+
+def einsum(graph: Graph, equation: str, operands: Sequence[Value]) -> Value:
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not arrow:
+        result = "..." * ("..." in left) + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    # Digits stand for the axes of an ellipsis, counted from the last.
+    spans = [x.ndim - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)]
+    terms = [term.replace("...", "76543210"[8 - span :]) for term, span in zip(terms, spans, strict=True)]
+    result = result.replace("...", "76543210"[8 - max(spans) :])
+    if len(terms) > 2 or any(len(set(term)) < len(term) for term in terms):
+        raise Unsupported(f"the equation {equation}")
+    if len(terms) == 1:
+        return _arranged(graph, operands[0], terms[0], *result)
+    (a, b), (first, second) = operands, terms
+    shared = [letter for letter in result if letter in first and letter in second]
+    rows = [letter for letter in result if letter not in second]
+    columns = [letter for letter in result if letter not in first]
+    inner = [letter for letter in first if letter in second and letter not in result]
+    product = matmul(
+        graph, _arranged(graph, a, first, *shared, rows, inner), _arranged(graph, b, second, *shared, inner, columns)
+    )
+    sizes = [a.shape[first.index(letter)] for letter in rows] + [b.shape[second.index(letter)] for letter in columns]
+    unfolded = reshape(graph, product, [*product.shape[:-2], *sizes])
+    return permute(unfolded, [(shared + rows + columns).index(letter) for letter in result])
+
+
+def collapsed(values: Array, axes: Sequence[int] | None = None) -> Array:
+    """Cuts to size 1 those axes along which nothing changes."""
+    for axis in range(values.ndim) if axes is None else axes:
+        first = values[(slice(None),) * axis + (slice(1),)]
+        if values.strides[axis] == 0 or (values == first).all():
+            values = first
+    return values
+
+
+def attention(
+    graph: Graph, q: Value, k: Value, v: Value, mask: Value | None, scale: float | None, causal: bool = False
+) -> Value:
+    """Takes any number of leading axes, fewer heads in k and v than in q, and an additive or boolean mask."""
+    if q.ndim > 2 and q.ndim == k.ndim and 1 < k.shape[-3] < q.shape[-3]:
+        k, v = (repeat_each(graph, x, -3, q.shape[-3] // x.shape[-3]) for x in (k, v))
+    leading = broadcast(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    scores = (*leading, q.shape[-2], k.shape[-2])
+    batch = graph.batch if prod(leading) % graph.batch == 0 else 1
+    groups = (prod(leading[:-1]), leading[-1]) if len(leading) > 1 else (batch, prod(leading) // batch)
+    if isinstance(mask, View) and len(leading) != 2:
+        mask = reshape(graph, expand(graph, mask, scores), (*groups, *scores[-2:]))
+    elif mask is not None and not isinstance(mask, View):
+        mask = np.broadcast_to(collapsed(np.where(mask, 0, -np.inf) if mask.dtype == bool else mask), scores)
+        # A mask for each window repeats with each image, so the windows count as heads.
+        if groups[0] % batch == 0 and collapsed(mask.reshape(*groups, -1), [0]).shape[0] > 1:
+            groups = (batch, prod(leading) // batch)
+        mask = collapsed(mask.reshape(*groups, *scores[-2:]), [0, 1]) if mask.any() else None
+    heads = [reshape(graph, expand(graph, x, (*leading, *x.shape[-2:])), (*groups, *x.shape[-2:])) for x in (q, k, v)]
+    inputs = [layer_of(graph, x) for x in (*heads, mask) if x is not None]
+    attrs = {} if scale is None or np.isclose(scale, q.shape[-1] ** -0.5, rtol=1e-6, atol=0) else {"scale": scale}
+    result = View.of(graph.emit("attention", inputs, **attrs, causal=causal))
+    return reshape(graph, result, (*leading, *result.shape[-2:]))
+
+
+# ---------------------------------------------------------------- statistics
+
+
+def batch_norm(graph: Graph, x: Value, eps: float, **parameters: Value | None) -> Value:
+    weights = {name: _vector(values, "a statistic") for name, values in parameters.items()}
+    if x.ndim == 3:
+        return _as_image(graph, x, lambda x: apply(graph, "batch_norm", x, weights, eps=eps))
+    return apply(graph, "batch_norm", x, weights, eps=eps)
+
+
+def layer_norm(graph: Graph, x: Value, axes: int, eps: float, weight: Value | None, bias: Value | None) -> Value:
+    weights = {
+        name: np.broadcast_to(fixed(values, f"a {name}"), x.shape[-axes:])
+        for name, values in (("weight", weight), ("bias", bias))
+        if values is not None
+    }
+    if axes > 1:
+        return apply(graph, "layer_norm", x, {**weights}, axes=axes, eps=eps)
+    return along_rows(graph, x, lambda rows: graph.emit("layer_norm", [rows], {**weights}, eps=eps))
+
+
+def group_norm(graph: Graph, x: Value, groups: int, eps: float, weight: Value | None, bias: Value | None) -> Value:
+    weights = {"weight": _vector(weight, "a weight"), "bias": _vector(bias, "a bias")}
+    image = x if x.ndim == 4 else reshape(graph, x, (*x.shape[:2], 1, -1))
+    if groups == x.shape[1]:
+        return reshape(graph, apply(graph, "instance_norm", image, weights, eps=eps), x.shape)
+    return reshape(graph, apply(graph, "group_norm", image, weights, groups=groups, eps=eps), x.shape)
+
+
+def rms_norm(graph: Graph, x: Value, axes: int, eps: float, weight: Value | None) -> Value:
+    mean = reduce(graph, binary(graph, "mul", x, x), "mean", range(-axes, 0), True)
+    unit = binary(graph, "mul", x, activation(graph, binary(graph, "add", mean, eps), "rsqrt"))
+    return unit if weight is None else binary(graph, "mul", unit, weight)
+
+
+def reduce(graph: Graph, x: Value, function: str, axes: Sequence[int] | None, keep_dims: bool) -> Value:
+    """No axes means all."""
+    if x.ndim == 0:
+        return squeeze(graph, reduce(graph, unsqueeze(graph, x, [0]), function, None, True), None)
+    chosen = sorted({axis % x.ndim for axis in axes or range(x.ndim)})
+    if function in ("mean", "max") and x.ndim == 4 and chosen == [2, 3]:
+        pooled = adaptive_pool(graph, x, "average" if function == "mean" else "max", [1, 1])
+        return pooled if keep_dims else squeeze(graph, pooled, chosen)
+    return apply(graph, "reduce", x, function=function, axes=chosen, keep_dims=keep_dims)
+
+
+def variance(graph: Graph, x: Value, axes: Sequence[int] | None, correction: float, keep_dims: bool) -> Value:
+    mean = reduce(graph, x, "mean", axes, True)
+    centred = binary(graph, "sub", x, mean)
+    count = prod(x.shape) // prod(mean.shape)
+    squares = reduce(graph, binary(graph, "mul", centred, centred), "mean", axes, keep_dims)
+    return scaled(graph, squares, count / (count - correction))
+
+
+def softmax(graph: Graph, x: Value, axis: int, log: bool) -> Value:
+    return apply(graph, "softmax", x, axis=axis % x.ndim - x.ndim, log=log)
+
+
+# ---------------------------------------------------------------- moving elements
+
+
+def expand(graph: Graph, x: Value, shape: Sequence[int]) -> Value:
+    target = broadcast(x.shape, tuple(shape))
+    if not isinstance(x, View):
+        return np.broadcast_to(x, target)
+    x = unsqueeze(graph, x, range(len(target) - x.ndim))
+    return x if x.shape == target else apply(graph, "expand", x, shape=list(target))
+
+
+def concat(graph: Graph, parts: Sequence[Value], axis: int) -> Value:
+    parts = [part for part in parts if 0 not in part.shape]
+    if len(parts) == 1:
+        return parts[0]
+    return View.of(graph.emit("concat", [layer_of(graph, part) for part in parts], axis=axis % parts[0].ndim))
+
+
+def split(graph: Graph, x: Value, axis: int, sizes: Sequence[int] | int) -> list[Value]:
+    """One size means parts of that size, the last perhaps smaller."""
+    total = x.shape[axis]
+    stops = [*range(sizes, total, sizes), total] if isinstance(sizes, int) else np.cumsum(sizes).tolist()
+    return [take(graph, x, axis, slice(start, stop)) for start, stop in zip([0, *stops], stops, strict=False)]
+
+
+def gather(graph: Graph, x: Value, axis: int, indices: Value) -> Value:
+    """Takes constant indices, as slices of the evenly spaced runs among them."""
+    axis %= x.ndim
+    chosen = fixed(indices, "indices")
+    runs: list[range] = []
+    for index in (chosen.reshape(-1) % x.shape[axis]).tolist():
+        step = 0 if not runs else runs[-1].step if len(runs[-1]) > 1 else index - runs[-1][0]
+        if step > 0 and index == runs[-1][-1] + step:
+            runs[-1] = range(runs[-1][0], index + 1, step)
+        else:
+            runs.append(range(index, index + 1))
+    if len(runs) > 256:
+        raise Unsupported(f"indices that make {len(runs)} separate slices")
+    joined = concat(graph, [take(graph, x, axis, slice(run.start, run.stop, run.step)) for run in runs], axis)
+    return reshape(graph, joined, (*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :]))
+
+
+def repeat_each(graph: Graph, x: Value, axis: int, count: int) -> Value:
+    axis %= x.ndim
+    spread = unsqueeze(graph, x, [axis + 1])
+    return reshape(graph, expand(graph, spread, replaced(spread.shape, axis + 1, count)), replaced(x.shape, axis, -1))
+
+
+def tile(graph: Graph, x: Value, counts: Sequence[int]) -> Value:
+    x = unsqueeze(graph, x, range(len(counts) - x.ndim))
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        if count != 1:
+            copies = expand(graph, unsqueeze(graph, x, [axis]), (*x.shape[:axis], count, *x.shape[axis:]))
+            x = reshape(graph, copies, replaced(x.shape, axis, -1))
+    return x
+
+
+def on_last_axis(x: Value, axis: int, run: Callable[[Value], Value]) -> Value:
+    return move(run(move(x, [axis], [-1])), [-1], [axis])

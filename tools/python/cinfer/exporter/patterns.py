@@ -1,0 +1,233 @@
+"""Recognises layers that the source spells out in smaller operations.
+
+Each rule looks back from the newest layer and returns its replacement, or None. What it replaces is pruned later.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from . import ops
+from .graph import Array, Graph, Layer
+from .views import Value, View, rearranged, reshape, swap, view_of
+
+
+def _scalar(layer: Layer) -> float | None:
+    return float(layer.weights["value"].item()) if layer.type == "constant" and math.prod(layer.shape) == 1 else None
+
+
+def _with_constant(layer: Layer, kind: str) -> tuple[Layer, Array] | None:
+    """The two sides of `x + constant` or `x * constant`, in either order, where the result has x's shape."""
+    if layer.type == kind:
+        for x, constant in (layer.inputs, layer.inputs[::-1]):
+            if constant.type == "constant" and x.shape == layer.shape:
+                return x, constant.weights["value"]
+    return None
+
+
+def _along(values: Array, rank: int, axis: int) -> bool:
+    """Do the values, broadcast to that rank, differ along no other axis?"""
+    return bool(values.size == ((1,) * (rank - values.ndim) + values.shape)[axis])
+
+
+def _amended(graph: Graph, layer: Layer, source: Layer, weights: dict[str, Array], **attrs: Any) -> View:
+    amended = graph.emit(layer.type, [source], {**layer.weights, **weights}, **{**layer.attrs, **attrs})
+    amended.origin = layer.origin
+    return View.of(amended)
+
+
+# ---------------------------------------------------------------- activations
+
+# Exporters write one function in many ways. All of them give the same values, so it is values that are compared.
+_POINTS = np.concatenate([np.linspace(-8, 8, 129) + 0.01, [-1e4, -100, -20, 20, 100, 1e4]])
+_BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power}
+_erf = np.vectorize(math.erf)
+_PARTS: dict[str, Callable[..., Array]] = {
+    "clip": lambda x, min=-np.inf, max=np.inf: np.clip(x, min, max),
+    "erf": _erf,
+    "exp": np.exp,
+    "hard_sigmoid": lambda x, alpha=1 / 6, beta=0.5: np.clip(alpha * x + beta, 0, 1),
+    "neg": np.negative,
+    "reciprocal": np.reciprocal,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "sigmoid": lambda x: 0.5 + 0.5 * np.tanh(x / 2),
+    "softplus": lambda x, beta=1: np.logaddexp(beta * x, 0) / beta,
+    "tanh": np.tanh,
+}
+_WHOLES = {
+    "gelu": _POINTS / 2 * (1 + _erf(_POINTS / math.sqrt(2))),
+    "gelu_tanh": _POINTS / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_POINTS + 0.044715 * _POINTS**3))),
+    "hard_sigmoid": _PARTS["hard_sigmoid"](_POINTS),
+    "hard_swish": _POINTS * _PARTS["hard_sigmoid"](_POINTS),
+    "mish": _POINTS * np.tanh(_PARTS["softplus"](_POINTS)),
+    "sigmoid": _PARTS["sigmoid"](_POINTS),
+    "silu": _POINTS * _PARTS["sigmoid"](_POINTS),
+}
+
+
+def _curves(layer: Layer, depth: int = 10) -> dict[Layer, Array]:
+    """The layer's value at _POINTS, as a function of each earlier layer that alone decides it."""
+    curves = {layer: _POINTS}
+    attrs = dict(layer.attrs)
+    function = _PARTS.get(attrs.pop("function")) if layer.type == "activation" else _BINARY.get(layer.type)
+    if function and depth:
+        sides = {source: _curves(source, depth - 1) for source in layer.inputs if _scalar(source) is None}
+        for root in next(iter(sides.values()), ()):
+            if all(root in side for side in sides.values()):
+                curves[root] = function(*(sides[x][root] if x in sides else _scalar(x) for x in layer.inputs), **attrs)
+    return curves
+
+
+def _activation(graph: Graph, layer: Layer) -> Value | None:
+    if layer.type not in ("mul", "div", "add"):
+        return None
+    with np.errstate(all="ignore"):
+        for root, curve in _curves(layer).items():
+            for function, values in _WHOLES.items():
+                if root.shape == layer.shape and np.allclose(curve, values, rtol=2e-6, atol=2e-6):
+                    return ops.activation(graph, View.of(root), function)
+    return None
+
+
+# ---------------------------------------------------------------- norms and biases
+
+
+def _is(layer: Layer, kind: str, function: str) -> bool:
+    return layer.type == kind and layer.attrs["function"] == function
+
+
+def _square_root_of(layer: Layer) -> Layer | None:
+    """x, if the layer is its square."""
+    if layer.type == "mul" and layer.inputs[0] is layer.inputs[1]:
+        return layer.inputs[0]
+    return layer.inputs[0] if layer.type == "pow" and _scalar(layer.inputs[1]) == 2 else None
+
+
+def _centred(layer: Layer | None) -> tuple[Layer, list[int]] | None:
+    """x and the axes of `x - x.mean(axes, keepdim=True)`."""
+    if layer and layer.type == "sub":
+        x, mean = layer.inputs
+        if _is(mean, "reduce", "mean") and mean.inputs[0] is x and mean.attrs["keep_dims"]:
+            return x, mean.attrs["axes"]
+    return None
+
+
+def _layer_norm(graph: Graph, layer: Layer) -> Value | None:
+    root = {"div": "sqrt", "mul": "rsqrt"}.get(layer.type)
+    if not root or not _is(layer.inputs[1], "activation", root) or not (centred := _centred(layer.inputs[0])):
+        return None
+    x, axes = centred
+    variance, eps = _with_constant(layer.inputs[1].inputs[0], "add") or (layer, _POINTS)
+    if eps.size != 1 or not _is(variance, "reduce", "mean") or not variance.attrs["keep_dims"]:
+        return None
+    if variance.attrs["axes"] != axes or _centred(_square_root_of(variance.inputs[0])) != centred:
+        return None
+
+    def normalise(rows: Value) -> Value:
+        return ops.layer_norm(graph, rows, len(axes), eps.item(), None, None)
+
+    if len(axes) == 1:
+        return ops.on_last_axis(view_of(graph, x), axes[0], normalise)
+    return normalise(view_of(graph, x)) if axes[0] == len(x.shape) - len(axes) else None
+
+
+def _affine(graph: Graph, layer: Layer) -> Value | None:
+    """A constant for each feature becomes the weight or bias that the layer before lacks."""
+    sides = _with_constant(layer, "add") or _with_constant(layer, "mul")
+    view = sides and view_of(graph, sides[0])
+    if not sides or not isinstance(view, View):
+        return None
+    base, name = view.base, "bias" if layer.type == "add" else "weight"
+    takes = base.type in ("dense", "conv2d", "layer_norm") and base.attrs.get("axes", 1) == 1
+    # A constant as large as one image's result is something else, such as a position embedding.
+    if not takes or "bias" in base.weights or name in base.weights or sides[1].size != max(sides[1].shape, default=1):
+        return None
+    axis = 1 if base.type == "conv2d" else -1
+    values = ops.collapsed(view.undo(sides[1]))
+    if not _along(values, values.ndim, axis):
+        return None
+    amended = _amended(graph, base, base.inputs[0], {name: np.broadcast_to(values.reshape(-1), base.shape[axis])})
+    return replace(view, base=amended.base)
+
+
+def _frozen_batch_norm(graph: Graph, layer: Layer) -> Value | None:
+    shifted = _with_constant(layer, "add")
+    scaled = shifted and _with_constant(shifted[0], "mul")
+    if not shifted or not scaled or scaled[0].type != "conv2d":
+        return None
+    if not _along(scaled[1], 4, 1) or not _along(shifted[1], 4, 1):
+        return None
+    eps, zeros = 1e-5, np.zeros(layer.shape[1], np.float32)
+    affine = {"weight": zeros + scaled[1].reshape(-1), "bias": zeros + shifted[1].reshape(-1)}
+    return ops.batch_norm(graph, View.of(scaled[0]), eps, **affine, running_mean=zeros, running_var=zeros + 1 - eps)
+
+
+def _padded_conv(graph: Graph, layer: Layer) -> Value | None:
+    if layer.type != "conv2d" or layer.inputs[0].type != "pad" or layer.attrs.get("same", "none") != "none":
+        return None
+    pad = layer.inputs[0].attrs
+    if pad["mode"] != "constant" or pad["value"] or any(pad["before"][:2] + pad["after"][:2]):
+        return None
+    padding = np.add(layer.attrs["padding"], pad["before"][2:] + pad["after"][2:]).tolist()
+    return _amended(graph, layer, layer.inputs[0].inputs[0], {}, padding=padding)
+
+
+# ---------------------------------------------------------------- attention
+
+
+def _unscaled(graph: Graph, x: Value) -> tuple[Value, float]:
+    """Takes the scalar factors off `x`."""
+    if isinstance(x, View) and x.base.type in ("mul", "div"):
+        for inner, other in [x.base.inputs, x.base.inputs[::-1]][: 2 if x.base.type == "mul" else 1]:
+            if (factor := _scalar(other)) and inner.shape == x.base.shape:
+                plain, scale = _unscaled(graph, rearranged(graph, view_of(graph, inner), x))
+                return plain, scale * factor if x.base.type == "mul" else scale / factor
+    return x, 1.0
+
+
+def _rows_of(x: Value, kind: str) -> Layer | None:
+    """The layer of that type which `x` shows, if it regroups nothing but the axes before the last two."""
+    if isinstance(x, View) and x.base.type == kind and x.row_major and x.shape[-2:] == x.base.shape[-2:]:
+        return x.base
+    return None
+
+
+def _attention(graph: Graph, layer: Layer) -> Value | None:
+    softmax = _rows_of(view_of(graph, layer.inputs[0]), "softmax") if layer.type == "matmul" else None
+    if not softmax or softmax.attrs != {"axis": -1, "log": False}:
+        return None
+    scores, masks = view_of(graph, softmax.inputs[0]), []
+    while (added := _rows_of(scores, "add")) and added.inputs[0].shape == added.shape:
+        scores, mask = (view_of(graph, source) for source in added.inputs)
+        masks.append((mask, added.shape))
+    scores, scale = _unscaled(graph, scores)
+    product = _rows_of(scores, "matmul")
+    leading = layer.shape[:-2]
+    if not product or not leading or layer.inputs[0].shape[:-2] != leading:
+        return None
+    if any(source.shape[:-2] != product.shape[:-2] for source in product.inputs):
+        return None
+    shape, constants = layer.inputs[0].shape, [(mask, to) for mask, to in masks if not isinstance(mask, View)]
+    if len(constants) == len(masks):
+        total: Any = sum(np.broadcast_to(mask, to).reshape(shape) for mask, to in constants) if masks else None
+    elif len(masks) == 1 and masks[0][1] == shape:
+        total = masks[0][0]
+    else:
+        return None
+    (q, q_scale), (k, k_scale) = (_unscaled(graph, view_of(graph, source)) for source in product.inputs)
+    q, k = (reshape(graph, x, (*leading, *x.shape[-2:])) for x in (q, swap(k, -1, -2)))
+    return ops.attention(graph, q, k, view_of(graph, layer.inputs[1]), total, scale * q_scale * k_scale)
+
+
+_RULES = (_activation, _layer_norm, _affine, _frozen_batch_norm, _padded_conv, _attention)
+
+
+def recognise(graph: Graph, x: View) -> Value:
+    for rule in _RULES:
+        if (simpler := rule(graph, x.base)) is not None:
+            return rearranged(graph, simpler, x)
+    return x

@@ -1,0 +1,104 @@
+"""Reads a pre-processing recipe from a torchvision or timm transform, or from a Transformers image processor."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .errors import ExportError
+
+_TO_UNIT_TENSOR = ("ToTensor", "MaybeToTensor")
+_TO_BYTE_TENSOR = ("PILToTensor", "MaybePILToTensor", "ToImage")
+_HARMLESS = ("RGB", "ToPILImage", "ToPureTensor", "Identity")
+_FILTERS = {
+    "nearest": "nearest",
+    "bilinear": "bilinear",
+    "bicubic": "bicubic",
+    0: "nearest",
+    2: "bilinear",
+    3: "bicubic",
+}
+
+
+def _filter(mode: Any) -> str:
+    key = getattr(mode, "value", mode)
+    if key not in _FILTERS:
+        raise ExportError(f"the resize filter {getattr(mode, 'name', mode)} is not nearest, bilinear or bicubic")
+    return _FILTERS[key]
+
+
+def _size(size: Any) -> int | list[int]:
+    sizes = np.ravel(size).tolist()
+    return sizes if len(sizes) == 2 else sizes[0]
+
+
+def _numbers(values: Any) -> list[float]:
+    """Without the noise that float32 adds to 0.485."""
+    return [float(f"{value:.7g}") for value in np.asarray(values).reshape(-1).tolist()]
+
+
+def _steps(transform: Any) -> Iterator[Any]:
+    from torchvision import transforms
+
+    kind = type(transform).__name__
+    if kind in ("Compose", "Sequential") or isinstance(transform, list | tuple):
+        for step in getattr(transform, "transforms", transform):
+            yield from _steps(step)
+    elif kind in ("ImageClassification", "SemanticSegmentation"):  # the presets of torchvision's weights
+        if transform.resize_size:
+            yield transforms.Resize(transform.resize_size, transform.interpolation)
+        if kind == "ImageClassification":
+            yield transforms.CenterCrop(_size(transform.crop_size))
+        yield from (transforms.ToTensor(), transforms.Normalize(transform.mean, transform.std))
+    else:
+        yield transform
+
+
+def read_transform(transform: Any) -> dict[str, Any]:
+    recipe: dict[str, Any] = {}
+    tensor, white = False, 255.0  # what the steps so far have made of an image, and of a white pixel
+    for step in _steps(transform):
+        kind = type(step).__name__
+        if type(step).__module__.split(".")[0] not in ("torchvision", "timm", "torch"):
+            kind = f"your own {getattr(step, '__name__', kind)}"
+        if kind == "Resize" and not recipe.keys() & {"resize", "crop"} and step.max_size is None:
+            recipe.update(resize=_size(step.size), filter=_filter(step.interpolation))
+            if tensor and (not step.antialias or recipe["filter"] == "nearest"):
+                recipe["antialias"] = False
+        elif kind == "CenterCrop" and "crop" not in recipe:
+            recipe["crop"] = list(step.size)
+        elif kind == "Grayscale" and step.num_output_channels == 1 and "mean" not in recipe:
+            recipe["color"] = "gray"
+        elif kind == "Normalize" and "mean" not in recipe:
+            recipe.update(mean=_numbers(np.asarray(step.mean) / white), std=_numbers(np.asarray(step.std) / white))
+        elif kind in _TO_UNIT_TENSOR + _TO_BYTE_TENSOR:
+            tensor, white = True, 1.0 if kind in _TO_UNIT_TENSOR and not tensor else white
+        elif kind in ("ConvertImageDtype", "ToDtype") and getattr(step.dtype, "is_floating_point", False):
+            white = 1.0 if getattr(step, "scale", True) else white
+        elif kind not in _HARMLESS:
+            raise ExportError(
+                f"the transform's step {kind} has no equivalent in a recipe, at least with these settings or in this "
+                "place. A recipe is an optional Grayscale, Resize and CenterCrop, then ToTensor and Normalize"
+            )
+    return {"mean": [0.0], "std": _numbers(1 / white)} | recipe
+
+
+def read_processor(processor: Any) -> dict[str, Any]:
+    """Reads the settings that most image processors share. The caller must confirm the result on an image."""
+    settings = processor.to_dict()
+    size = {key: value for key, value in dict(settings.get("size") or {}).items() if value}
+    recipe: dict[str, Any] = {"color": "bgr"} if settings.get("do_flip_channel_order") else {}
+    if settings.get("do_resize") and size:
+        side, crop_share = size.get("shortest_edge"), settings.get("crop_pct")
+        recipe.update(resize=side or [size["height"], size["width"]], filter=_filter(settings.get("resample", 2)))
+        if side and crop_share and "crop_size" not in settings:  # ConvNeXt's rule, which ResNet shares
+            recipe.update(
+                {"resize": int(side / crop_share), "crop": [side] * 2} if side < 384 else {"resize": [side] * 2}
+            )
+    if settings.get("do_center_crop"):
+        recipe["crop"] = [settings["crop_size"]["height"], settings["crop_size"]["width"]]
+    if "crop" in recipe:
+        recipe["crop_round"] = "floor"
+    white = 255 * (settings["rescale_factor"] if settings.get("do_rescale") else 1)
+    mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else (0, 1)
+    return recipe | {"mean": _numbers(np.divide(mean, white)), "std": _numbers(np.divide(std, white))}

@@ -1,0 +1,89 @@
+"""Writes a graph as a model file and its weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from .graph import Array, Graph, Layer
+
+FP16_MAX = float(np.finfo(np.float16).max)
+
+_DEFAULTS = {
+    "causal": False,
+    "ceil_mode": False,
+    "count_padding": True,
+    "dilation": 1,
+    "exclude_outside": False,
+    "groups": 1,
+    "keep_dims": False,
+    "log": False,
+    "output_padding": 0,
+    "padding": 0,
+    "same": "none",
+    "start": 0,
+    "step": 1,
+    "stop": None,
+    "value": 0,
+}
+_PAIRS = ("kernel", "stride", "padding", "dilation", "output_padding", "output_size")
+
+
+def _attributes(layer: Layer) -> dict[str, Any]:
+    """The attributes as a person would write them."""
+    defaults = _DEFAULTS | {"pool2d": {}, "group_norm": {"groups": None}}.get(layer.type, {"stride": 1})
+    attrs = {}
+    for key, value in layer.attrs.items():
+        while key in _PAIRS and isinstance(value, list) and value[: len(value) // 2] * 2 == value:
+            value = value[:2] if len(value) == 4 else value[0]
+        if key not in defaults or value != defaults[key]:
+            attrs[key] = value
+    return attrs
+
+
+def layer_entries(graph: Graph) -> tuple[list[dict[str, Any]], dict[str, Array]]:
+    """The "layers" of the file, and the weights by name. Layers with the very same weights share them."""
+    entries, weights = [], {}
+    owners: dict[str, str] = {}
+    previous = graph.inputs[0] if len(graph.inputs) == 1 else None
+    for layer in graph.layers:
+        entry: dict[str, Any] = {"name": layer.name, "type": layer.type}
+        if layer.inputs and layer.inputs != [previous]:
+            entry["inputs"] = [source.name for source in layer.inputs]
+        if layer.weights:
+            memory = repr([(key, values.__array_interface__) for key, values in layer.weights.items()])
+            owner = owners.setdefault(memory, layer.name)
+            weights.update({f"{owner}.{key}": values for key, values in layer.weights.items()})
+            if owner != layer.name:
+                entry["weights"] = owner
+        entries.append(entry | _attributes(layer))
+        previous = layer
+    return entries, weights
+
+
+def write_weights(path: Path, weights: dict[str, Array], half: bool) -> None:
+    """With `half`, matrices and kernels that fit in fp16 are stored so. The rest take little room."""
+
+    def stored(name: str, values: Array) -> Array:
+        halved = half and values.ndim > 1 and name.endswith(".weight") and np.abs(values).max() < FP16_MAX
+        return np.asarray(values, np.float16 if halved else np.float32, order="C")
+
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would leave the file readable by its owner alone
+    save_file({name: stored(name, values) for name, values in weights.items()}, path)
+    path.chmod(mode)
+
+
+def write_model(path: Path, model: dict[str, Any]) -> None:
+    """Writes one line for each input, layer and output."""
+
+    def text(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=lambda array: array.tolist())
+
+    def block(value: Any) -> str:
+        return "[\n    " + ",\n    ".join(map(text, value)) + "\n  ]" if isinstance(value, list) else text(value)
+
+    lines = ",\n".join(f"  {text(key)}: {block(value)}" for key, value in model.items())
+    path.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
