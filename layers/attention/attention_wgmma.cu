@@ -17,12 +17,14 @@ struct Params {
     ci_attention_task task;
     Divisor query_blocks, heads, chunks;
     int items;
+    bool backwards, early; // as in a product's Schedule
 };
 
 struct Item {
     int batch, head, query_block;
 
     __device__ Item(const Params &p, uint32_t number) {
+        number = p.backwards ? p.items - 1 - number : number;
         query_block = p.query_blocks.take_remainder(number);
         head = p.heads.take_remainder(number);
         batch = number;
@@ -70,6 +72,8 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, 1) attend(const __grid_constan
     barrier_init_fence();
     __syncthreads();
     wait_for_inputs();
+    if (p.early)
+        release_next_kernel();
     if (elected()) {
         fetch_queries(blockIdx.x);
         if (warp == warps - 1)
@@ -88,9 +92,7 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, 1) attend(const __grid_constan
             load_matrices(query[k], query_tile + place(k));
         async_fence();
         __syncwarp();
-        if (number + (int)gridDim.x >= p.items)
-            release_next_kernel();
-        else if (elected())
+        if (number + (int)gridDim.x < p.items && elected())
             fetch_queries(number + gridDim.x);
         __syncwarp();
 
@@ -201,6 +203,7 @@ cinfer_status prepare(ci_step *step) {
     p.heads = Divisor::of(p.task.heads);
     p.chunks = Divisor::of(ci_ceil_div(p.task.keys, CHUNK));
     p.items = (int)(p.task.batch * p.task.heads * p.query_blocks.value);
+    p.backwards = step->position % 2, p.early = step->cost < 60;
     CI_TRY(map_heads(&p.query, node->inputs[0], 16));
     CI_TRY(map_heads(&p.key, node->inputs[1], CHUNK));
     CI_TRY(map_heads(&p.value, node->inputs[2], CHUNK));

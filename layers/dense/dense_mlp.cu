@@ -35,6 +35,7 @@ struct Params {
     int64_t residual_pitch, output_pitch;
     ci_activation activation;
     int rows, out_channels, chunks, stages, shift_bytes;
+    bool backwards; // every other step takes its rows last to first, and so starts on what is still in L2
 };
 
 struct State {
@@ -67,14 +68,15 @@ struct Shared {
 };
 
 // A warpgroup whose rows in the last lap lie beyond the tensor works on zeros.
-CI_DEVICE int first_row(int lap, int group, int groups) {
-    return ((lap * groups + group) * gridDim.x + blockIdx.x) * ROWS;
+CI_DEVICE int first_row(const Params &p, int lap, int group, int groups) {
+    const int row = ((lap * groups + group) * gridDim.x + blockIdx.x) * ROWS;
+    return p.backwards && row < p.rows ? (p.rows - 1) / ROWS * ROWS - row : row;
 }
 
 template <int WIDTH>
 CI_DEVICE void fetch_weights(const Params &p, const Shared<WIDTH> &shared, int groups) {
     constexpr Sizes SIZES = WIDTH;
-    for (int lap = 0, stage = 0, parity = 1; first_row(lap, 0, groups) < p.rows; lap++) {
+    for (int lap = 0, stage = 0, parity = 1; first_row(p, lap, 0, groups) < p.rows; lap++) {
         for (int chunk = 0; chunk < p.chunks; chunk++) {
             for (int half = 0; half < 2; half++) {
                 const int bytes = half ? SIZES.down_bytes : SIZES.up_bytes;
@@ -99,12 +101,12 @@ CI_DEVICE void fetch_inputs(const Params &p, const Shared<WIDTH> &shared, int gr
     constexpr Sizes SIZES = WIDTH;
     prefetch_map(p.input);
     wait_for_inputs();
-    for (int lap = 0; first_row(lap, 0, groups) < p.rows; lap++) {
+    for (int lap = 0; first_row(p, lap, 0, groups) < p.rows; lap++) {
         barrier_wait(shared.input_empty(group), (lap & 1) ^ 1);
         barrier_expect(shared.input_full(group), SIZES.up_bytes);
         for (int panel = 0; panel < SIZES.panels; panel++)
             load_box(shared.input(group) + panel * PANEL_BYTES, p.input, shared.input_full(group), 64 * panel,
-                     first_row(lap, group, groups));
+                     first_row(p, lap, group, groups));
     }
 }
 
@@ -163,10 +165,10 @@ CI_DEVICE void multiply(const Params &p, const Shared<WIDTH> &shared, int group,
     const uint64_t input = swizzled_operand(shared.input(group));
     wait_for_inputs();
 
-    for (int lap = 0, stage = 0, parity = 0; first_row(lap, 0, groups) < p.rows; lap++) {
-        if (first_row(lap + 1, 0, groups) >= p.rows)
+    for (int lap = 0, stage = 0, parity = 0; first_row(p, lap, 0, groups) < p.rows; lap++) {
+        if (first_row(p, lap + 1, 0, groups) >= p.rows)
             release_next_kernel();
-        const int first = first_row(lap, group, groups);
+        const int first = first_row(p, lap, group, groups);
         Runs<WIDTH> runs;
         if (FETCH_EARLY)
             runs.load_residual(p, first);
@@ -344,6 +346,7 @@ cinfer_status prepare(ci_step *step) {
     p.output = (half *)s.down.output.node->tensor.data;
     p.output_pitch = s.down.output.pitch;
     p.out_channels = s.down.out_channels;
+    p.backwards = step->position % 2;
     p.activation = s.up.activation;
     const ci_map_source input = {s.up.input.node->tensor.data, 2, {s.up.in_channels, p.rows}, {1, s.up.input.pitch}};
     const int box[4] = {64, ROWS};

@@ -26,6 +26,7 @@ struct Params {
     Divisor pairs, tile_width, across, down;
     int tile_height, tiles, lanes_log2;
     float inverse_count, eps;
+    bool backwards; // every other step takes its tiles last to first, and so starts on what is still in L2
 };
 
 struct State {
@@ -42,6 +43,7 @@ struct Tile {
     int image, y, x, height, first, end;
 
     __device__ Tile(const Params &p, uint32_t number) {
+        number = p.backwards ? p.tiles - 1 - number : number;
         x = p.across.take_remainder(number) * p.tile_width.value;
         y = p.down.take_remainder(number) * p.tile_height;
         image = number;
@@ -295,6 +297,7 @@ cinfer_status prepare(ci_step *step) {
     p.row_bytes = c.in_w * c.input.pitch * sizeof(half), p.half_span_bytes = SPAN / 2 * c.input.pitch * sizeof(half);
     p.in_h = c.in_h, p.in_w = c.in_w, p.out_h = c.out_h, p.out_w = c.out_w;
     p.pad_top = c.pad_top, p.pad_left = c.pad_left;
+    p.backwards = step->position % 2;
     p.pairs = Divisor::of(c.out_channels / 2);
     p.lanes_log2 = __builtin_ctz(lanes_for(c.out_channels / 8, VECTORS));
     p.inverse_count = 1.f / c.out_channels, p.eps = t.eps;

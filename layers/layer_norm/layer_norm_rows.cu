@@ -140,7 +140,14 @@ void propose(ci_step *step) {
 cinfer_status prepare(ci_step *step) {
     State &s = *(State *)step->state;
     const ci_layer_norm_task t = ci_layer_norm_task_of(step->node);
-    const auto rows_of = [](const ci_node *n) { return n ? Rows{(uint4 *)n->tensor.data, vector_pitch(n)} : Rows{}; };
+    // Every other step goes last to first, and so starts on what is still in L2.
+    const auto rows_of = [&](const ci_node *node) {
+        if (!node)
+            return Rows{};
+        const int64_t pitch = vector_pitch(node), last = ci_shape_count(&node->tensor.shape) / t.columns - 1;
+        return step->position % 2 ? Rows{(uint4 *)node->tensor.data + last * pitch, -pitch}
+                                  : Rows{(uint4 *)node->tensor.data, pitch};
+    };
     Params &p = s.params;
     p.input = rows_of(s.input);
     p.addend = rows_of(s.addend);
