@@ -20,12 +20,12 @@ struct Keys {
 static inline bool has_vector_rows(const ci_node *node) {
     const ci_attention_task t = ci_attention_task_of(node);
     const auto aligned = [](const ci_node *n, const ci_heads &h) {
-        return !n->owner->is_port && h.column == 1 && (n->offset | h.batch | h.head | h.row) % 8 == 0;
+        return h.column == 1 && (n->offset | h.batch | h.head | h.row) % 8 == 0;
     };
     return node->tensor.dtype == CI_F16 && (t.size | t.value_size) % 8 == 0 && t.keys < 1 << 30 &&
-           t.batch * t.heads * t.queries < 1 << 30 &&
-           !(t.masked && (t.scale < 1e-9f || node->inputs[3]->owner->is_port)) && aligned(node->inputs[0], t.query) &&
-           aligned(node->inputs[1], t.key) && aligned(node->inputs[2], t.value) && aligned(node, t.output);
+           t.batch * t.heads * t.queries < 1 << 30 && (!t.masked || t.scale > 1e-9f) &&
+           aligned(node->inputs[0], t.query) && aligned(node->inputs[1], t.key) && aligned(node->inputs[2], t.value) &&
+           aligned(node, t.output);
 }
 
 // Adds the mask to unscaled scores, and hides the keys that are absent or in the future.

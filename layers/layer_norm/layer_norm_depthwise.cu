@@ -217,7 +217,7 @@ bool cover_convolution(ci_step *step, ci_product &c) {
     return ci_product_is_depthwise(&c) && c.kernel_h == K && c.kernel_w == K && c.stride_h == 1 && c.stride_w == 1 &&
            c.dilation_h == 1 && c.dilation_w == 1 && c.pad_top < K && c.out_h - c.pad_top <= c.in_h &&
            c.out_channels % 8 == 0 && c.out_channels <= 2 * MAX_THREADS && t.rows == 1 && t.columns == c.out_channels &&
-           t.groups == ci_product_pixels(&c) && t.groups < 1 << 30 && !step->node->is_port;
+           t.groups == ci_product_pixels(&c) && t.groups < 1 << 30;
 }
 
 // Fixes the tile, and gives an estimate of the time in microseconds.

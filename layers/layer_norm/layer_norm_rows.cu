@@ -98,7 +98,7 @@ int64_t vector_pitch(const ci_node *node) {
     const ci_tensor &t = node->tensor;
     const int64_t n = 16 / ci_dtype_size(t.dtype), columns = t.shape.rank ? t.shape.dims[t.shape.rank - 1] : 1;
     const int64_t pitch = ci_tensor_pitch(&t, ci_order_row_major(t.shape.rank), columns);
-    return node->owner->is_port || (node->offset | pitch | columns) % n ? 0 : pitch / n;
+    return (node->offset | pitch | columns) % n ? 0 : pitch / n;
 }
 
 // Is `part` the last axes of `whole`, after any leading ones of size 1?
