@@ -1,0 +1,8 @@
+/* Which class each of a data set's folders stands for. */
+#pragma once
+
+#include <cinfer.h>
+#include <dirent.h>
+
+/* Fills in classes[i] for folders[i], which are sorted. It ends the command where a guess could be wrong unseen. */
+void match_folders(const cinfer_model *model, int output, struct dirent *const *folders, int count, int *classes);

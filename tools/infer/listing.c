@@ -1,0 +1,198 @@
+#include "listing.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+const char *open_regular(const char *path, int *file, size_t *size) {
+    struct stat facts;
+    *size = 0;
+    *file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (*file < 0)
+        return strerror(errno);
+    if (fstat(*file, &facts) || !S_ISREG(facts.st_mode)) {
+        close(*file);
+        return "not a regular file";
+    }
+    *size = (size_t)facts.st_size;
+    return NULL;
+}
+
+static bool has_extension(const char *path, const char *extension) {
+    const char *dot = strrchr(path, '.');
+    return dot && strcasecmp(dot + 1, extension) == 0;
+}
+
+static void add_failure(pipeline *p, const char *path, const char *problem) {
+    pipeline_add(p, path, 0, formatted("%s", problem), NULL);
+}
+
+/* ---------------------------------------------------------------- folders */
+
+char *join_path(const char *folder, const char *name) {
+    return formatted("%s%s%s", folder, folder[strlen(folder) - 1] == '/' ? "" : "/", name);
+}
+
+static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }
+
+/* The command never sets a locale, so alphasort compares bytes. */
+int read_folder(const char *path, struct dirent ***entries) { return scandir(path, entries, is_visible, alphasort); }
+
+bool is_folder(const char *path) {
+    struct stat facts;
+    return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+}
+
+/* A file that is named like an image counts even if it is none, so that a damaged one is reported. */
+static bool is_image(const char *path) {
+    static const char *const extensions[] = {"jpg", "jpeg", "png",  "webp", "bmp",  "gif", "pgm",
+                                             "ppm", "pnm",  "heic", "heif", "avif", "tif", "tiff"};
+    for (size_t i = 0; i < sizeof extensions / sizeof *extensions; i++)
+        if (has_extension(path, extensions[i]))
+            return true;
+    int file;
+    size_t size;
+    if (open_regular(path, &file, &size))
+        return false;
+    char start[32];
+    const ssize_t got = read(file, start, sizeof start);
+    close(file);
+    return got > 0 && cinfer_image_format(start, (size_t)got);
+}
+
+/* The folders on the way down, so that a link back to one is not followed. */
+typedef struct ancestor {
+    const struct ancestor *parent;
+    struct stat facts;
+} ancestor;
+
+static int64_t walk(pipeline *p, const char *path, int label, const ancestor *parent) {
+    ancestor self = {parent};
+    struct dirent **entries;
+    const bool found = stat(path, &self.facts) == 0;
+    for (const ancestor *a = parent; found && a; a = a->parent)
+        if (a->facts.st_dev == self.facts.st_dev && a->facts.st_ino == self.facts.st_ino)
+            return 0;
+    const int count = read_folder(path, &entries);
+    if (count < 0) {
+        add_failure(p, path, strerror(errno));
+        return 1;
+    }
+    int64_t added = 0;
+    for (int i = 0; i < count; i++) {
+        char *child = join_path(path, entries[i]->d_name);
+        if (entries[i]->d_type != DT_REG && is_folder(child)) {
+            added += walk(p, child, label, &self);
+        } else if (is_image(child)) {
+            pipeline_add(p, child, label, NULL, NULL);
+            added++;
+        }
+        free(child);
+        free(entries[i]);
+    }
+    free((void *)entries);
+    return added;
+}
+
+int64_t list_folder(pipeline *p, const char *path, int label) { return walk(p, path, label, NULL); }
+
+/* ---------------------------------------------------------------- tensors */
+
+const char *map_npy(const char *path, table *mapped) {
+    int file;
+    *mapped = (table){0};
+    const char *problem = open_regular(path, &file, &mapped->mapped_bytes);
+    if (problem)
+        return problem;
+    mapped->mapping = mmap(NULL, mapped->mapped_bytes, PROT_READ, MAP_PRIVATE, file, 0);
+    if (mapped->mapping == MAP_FAILED)
+        problem = mapped->mapped_bytes ? strerror(errno) : "the file is empty";
+    else if ((problem = npy_parse(mapped->mapping, mapped->mapped_bytes, &mapped->tensor)))
+        munmap(mapped->mapping, mapped->mapped_bytes);
+    close(file);
+    return problem;
+}
+
+/* Gives a lone input its batch axis, and returns NULL or why the model can't take the rows. */
+static char *fit_rows(const cinfer_model *model, npy_array *tensor) {
+    int64_t wanted[CINFER_MAX_RANK];
+    const int rank = cinfer_model_input_shape(model, 0, wanted);
+    bool fits = rank > 0 && (tensor->rank == rank || tensor->rank == rank - 1);
+    for (int axis = 1; fits && axis < rank; axis++)
+        fits = wanted[axis] < 0 || wanted[axis] == tensor->shape[axis - (rank - tensor->rank)];
+    if (fits && tensor->rank < rank) {
+        memmove(tensor->shape + 1, tensor->shape, (size_t)tensor->rank++ * sizeof *tensor->shape);
+        tensor->shape[0] = 1;
+    }
+    if (fits)
+        return NULL;
+    char *text;
+    size_t size;
+    FILE *message = allocated(open_memstream(&text, &size));
+    fputs("its shape is ", message);
+    put_shape(message, tensor->shape, tensor->rank);
+    fprintf(message, ", but the model's input \"%s\" is ", cinfer_model_input_name(model, 0));
+    put_shape(message, wanted, rank);
+    fputs(", where -1 is any size", message);
+    fclose(message);
+    return allocated(text);
+}
+
+static void list_tensor(pipeline *p, const cinfer_model *model, const char *path) {
+    table mapped;
+    const char *problem = map_npy(path, &mapped);
+    if (problem) {
+        add_failure(p, path, problem);
+        return;
+    }
+    char *misfit = fit_rows(model, &mapped.tensor);
+    mapped.rows = mapped.tensor.shape[0];
+    if (misfit)
+        munmap(mapped.mapping, mapped.mapped_bytes);
+    pipeline_add(p, path, 0, misfit, misfit ? NULL : memcpy(allocated(malloc(sizeof mapped)), &mapped, sizeof mapped));
+}
+
+/* ---------------------------------------------------------------- arguments */
+
+static void list_path(pipeline *p, const cinfer_model *model, const char *path) {
+    if (is_folder(path)) {
+        if (!list_folder(p, path, 0))
+            add_failure(p, path, "the folder holds no images");
+    } else if (has_extension(path, "npy")) {
+        list_tensor(p, model, path);
+    } else {
+        pipeline_add(p, path, 0, NULL, NULL);
+    }
+}
+
+static void list_standard_input(pipeline *p, const cinfer_model *model) {
+    static const char byte_order_mark[] = "\xEF\xBB\xBF";
+    char *line = NULL;
+    size_t room = 0;
+    for (ssize_t length; (length = getline(&line, &room, stdin)) > 0;) {
+        if (strlen(line) != (size_t)length) {
+            add_failure(p, "-", "standard input must be text with one path on each line, but has a zero byte");
+            break;
+        }
+        while (length && (line[length - 1] == '\n' || line[length - 1] == '\r'))
+            line[--length] = '\0';
+        const char *path = line + (strncmp(line, byte_order_mark, 3) ? 0 : 3);
+        if (*path)
+            list_path(p, model, path);
+    }
+    if (ferror(stdin))
+        add_failure(p, "-", strerror(errno));
+    free(line);
+}
+
+void list_argument(pipeline *p, const cinfer_model *model, const char *path) {
+    if (strcmp(path, "-") == 0)
+        list_standard_input(p, model);
+    else
+        list_path(p, model, path);
+}

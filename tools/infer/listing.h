@@ -1,0 +1,20 @@
+/* From paths to the pipeline's inputs. */
+#pragma once
+
+#include "pipeline.h"
+
+#include <dirent.h>
+
+/* These two give NULL, or what is wrong with the file. A pipe or a device, which could block for ever, is refused. */
+const char *open_regular(const char *path, int *file, size_t *size);
+const char *map_npy(const char *path, table *mapped);
+
+char *join_path(const char *folder, const char *name);
+/* scandir without hidden entries, in the order of their bytes. */
+int read_folder(const char *path, struct dirent ***entries);
+bool is_folder(const char *path);
+
+/* Adds the images in and below a folder, and returns how many entries that made. */
+int64_t list_folder(pipeline *p, const char *path, int label);
+/* Adds an image, a folder or a tensor, or with "-" those that standard input names. */
+void list_argument(pipeline *p, const cinfer_model *model, const char *path);

@@ -1,0 +1,25 @@
+/* NumPy's .npy files. Parsing depends on nothing else in the command. */
+#pragma once
+
+#include <cinfer.h>
+#include <stdbool.h>
+
+#define NPY_MAGIC "\x93NUMPY"
+
+typedef struct {
+    const unsigned char *data;
+    char kind; /* 'f', 'i', 'u' or 'b' */
+    int item_bytes;
+    bool big_endian, fortran_order;
+    int rank;
+    int64_t shape[CINFER_MAX_RANK], count;
+} npy_array;
+
+/* Gives NULL, or what is wrong with the file. The array points into `bytes`. */
+const char *npy_parse(const void *bytes, size_t size, npy_array *array);
+/* Converts `count` elements, in row-major order, from number `first` on. */
+void npy_read(const npy_array *array, int64_t first, int64_t count, float *to);
+
+/* Headers that we write have one size, so that the row count can be filled in last. */
+enum { NPY_HEADER_BYTES = 256 };
+void npy_header(const int64_t *shape, int rank, char header[NPY_HEADER_BYTES]);

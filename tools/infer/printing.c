@@ -1,0 +1,113 @@
+#include "printing.h"
+
+#include <stdlib.h>
+
+enum { SHOWN_VALUES = 6 };
+
+int shown_output(const cinfer_results *results) {
+    for (int i = 0; cinfer_results_output(results, i); i++)
+        if (cinfer_results_task(results, i) != CINFER_TASK_NONE)
+            return i;
+    return 0;
+}
+
+const char *find(const item *it, int limit, const cinfer_finding *const **findings, int *count) {
+    cinfer_results *results = it->batch->results;
+    const cinfer_status status = cinfer_results_find(results, shown_output(results), it->slot, limit, findings, count);
+    if (status == CINFER_ERROR_OVERFLOW)
+        return cinfer_last_error();
+    require(status);
+    return NULL;
+}
+
+static char *name_of(const item *it) {
+    const source *s = it->source;
+    return s->table && s->table->rows > 1 ? formatted("%s[%lld]", s->path, (long long)it->row)
+                                          : formatted("%s", s->path);
+}
+
+static void begin(const arguments *args, const item *it) {
+    hide_progress();
+    if (args->json) {
+        fputs("{\"input\": ", stdout);
+        put_json_string(it->source->path);
+        if (it->source->table)
+            printf(", \"row\": %lld", (long long)it->row);
+    } else {
+        char *name = name_of(it);
+        put_text(stdout, name, 0);
+        putchar('\n');
+        free(name);
+    }
+}
+
+static void finding_as_json(cinfer_task task, const cinfer_finding *f) {
+    printf("{\"index\": %d, \"label\": ", f->index);
+    put_json_string(f->label);
+    if (task == CINFER_TASK_SEGMENT) {
+        printf(", \"pixels\": %lld}", (long long)f->pixels);
+        return;
+    }
+    fputs(", \"score\": ", stdout);
+    put_json_number(f->score, 8);
+    if (task == CINFER_TASK_DETECT)
+        printf(", \"xyxy\": [%.3f, %.3f, %.3f, %.3f]", f->box[0], f->box[1], f->box[2], f->box[3]);
+    putchar('}');
+}
+
+static void finding_as_text(cinfer_task task, const cinfer_finding *f, bool as_share) {
+    printf(as_share ? "  %6.2f%%  " : "  %9.4g  ", as_share ? 100 * f->score : f->score);
+    if (f->label)
+        put_text(stdout, f->label, 0);
+    printf(f->label ? " (%d)" : "class %d", f->index);
+    if (task == CINFER_TASK_DETECT)
+        printf(" at [%.0f, %.0f, %.0f, %.0f]", f->box[0], f->box[1], f->box[2], f->box[3]);
+    if (task == CINFER_TASK_SEGMENT)
+        printf(", %lld pixels", (long long)f->pixels);
+    putchar('\n');
+}
+
+void print_findings(const arguments *args, const item *it, const cinfer_finding *const *findings, int count) {
+    static const char *const keys[] = {
+        [CINFER_TASK_CLASSIFY] = "top", [CINFER_TASK_DETECT] = "boxes", [CINFER_TASK_SEGMENT] = "classes"};
+    const cinfer_task task = cinfer_results_task(it->batch->results, shown_output(it->batch->results));
+    begin(args, it);
+    if (args->json) {
+        printf(", \"%s\": [", keys[task]);
+        for (int i = 0; i < count; i++) {
+            fputs(i ? ", " : "", stdout);
+            finding_as_json(task, findings[i]);
+        }
+        puts("]}");
+        return;
+    }
+    for (int i = 0; i < count; i++)
+        finding_as_text(task, findings[i], findings[0]->score <= 1 && findings[count - 1]->score >= 0);
+    if (!count)
+        puts("  nothing found");
+}
+
+void print_tensor(const arguments *args, const item *it) {
+    const cinfer_tensor *tensor = cinfer_results_output(it->batch->results, 0);
+    const int batched = tensor->rank && tensor->shape[0] == it->batch->input.shape[0];
+    const int64_t count = elements_of(tensor->shape + batched, tensor->rank - batched);
+    begin(args, it);
+    fputs(args->json ? ", \"shape\": " : "  ", stdout);
+    put_shape(stdout, tensor->shape + batched, tensor->rank - batched);
+    for (int i = 0; !args->json && i < count && i < SHOWN_VALUES; i++)
+        printf(" %.6g", ((const float *)tensor->data)[batched * it->slot * count + i]);
+    puts(args->json ? "}" : count <= SHOWN_VALUES ? "" : args->save ? " ..." : " ... (--save writes them all)");
+}
+
+void print_failure(const arguments *args, const item *it, const char *error) {
+    if (args->json) {
+        begin(args, it);
+        fputs(", \"error\": ", stdout);
+        put_json_string(error);
+        puts("}");
+    }
+    fflush(stdout);
+    char *name = name_of(it);
+    say("%s: %s", name, error);
+    free(name);
+}

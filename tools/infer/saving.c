@@ -1,0 +1,111 @@
+#include "saving.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <zlib.h>
+
+static unsigned char *deflate_for_png(const unsigned char *bytes, int size, int *packed_size, int quality) {
+    (void)quality;
+    uLongf room = compressBound((uLong)size);
+    unsigned char *packed = allocated(malloc(room));
+    if (compress2(packed, &room, bytes, (uLong)size, Z_BEST_SPEED) != Z_OK)
+        allocated(NULL);
+    *packed_size = (int)room;
+    return packed;
+}
+
+#define STBIW_ZLIB_COMPRESS deflate_for_png
+#define STBI_WRITE_NO_STDIO
+#define STB_IMAGE_WRITE_STATIC
+#ifndef __clang_analyzer__
+#define STB_IMAGE_WRITE_IMPLEMENTATION
+#endif
+#include <stb_image_write.h>
+
+/* ---------------------------------------------------------------- rows */
+
+row_file rows_open(const char *name) { return name ? (row_file){output_open(name)} : (row_file){0}; }
+
+static void write_header(const row_file *rows) {
+    char header[NPY_HEADER_BYTES];
+    npy_header(rows->shape, rows->rank, header);
+    output_write(&rows->file, header, sizeof header);
+}
+
+static void write_missing(row_file *rows) {
+    const float nan = NAN;
+    for (; rows->rank && rows->missing; rows->missing--, rows->shape[0]++)
+        for (int64_t i = elements_of(rows->shape + 1, rows->rank - 1); i > 0; i--)
+            output_write(&rows->file, &nan, sizeof nan);
+}
+
+void rows_add(row_file *rows, const cinfer_tensor *tensor, int64_t first, int64_t count) {
+    if (!rows->file.name)
+        return;
+    const int rank = tensor->rank ? tensor->rank : 1;
+    const size_t shape_bytes = (size_t)(rank - 1) * sizeof *rows->shape;
+    if (!rows->rank) {
+        rows->rank = rank;
+        memcpy(rows->shape + 1, tensor->shape + 1, shape_bytes);
+        write_header(rows);
+        write_missing(rows);
+    }
+    if (rows->rank != rank || memcmp(rows->shape + 1, tensor->shape + 1, shape_bytes) != 0)
+        die(EXIT_FAILED, "%s: row %lld has another shape than those before it; save inputs of different sizes apart",
+            rows->file.name, (long long)rows->shape[0]);
+    const int64_t row_count = elements_of(rows->shape + 1, rank - 1);
+    if (count)
+        output_write(&rows->file, (const float *)tensor->data + first * row_count,
+                     (size_t)(count * row_count) * sizeof(float));
+    rows->shape[0] += count;
+}
+
+void rows_add_missing(row_file *rows) {
+    rows->missing++;
+    write_missing(rows);
+}
+
+void rows_commit(row_file *files, int count) {
+    for (int i = 0; i < count; i++)
+        if (files[i].rank) {
+            output_rewind(&files[i].file);
+            write_header(&files[i]);
+            output_close(&files[i].file);
+        }
+    for (int i = 0; i < count; i++)
+        if (files[i].rank)
+            output_commit(&files[i].file);
+}
+
+/* ---------------------------------------------------------------- drawings */
+
+static void write_piece(void *file, void *bytes, int size) { output_write(file, bytes, (size_t)size); }
+
+static char *numbered(const char *name, int64_t number) {
+    const char *dot = strrchr(name, '.');
+    if (!dot || strchr(dot, '/'))
+        dot = name + strlen(name);
+    return number == 1 ? formatted("%s", name)
+                       : formatted("%.*s-%lld%s", (int)(dot - name), name, (long long)number, dot);
+}
+
+const char *save_drawing(const char *name, int64_t number, const item *it, int output) {
+    if (!it->image)
+        return "--draw needs an image, not a tensor";
+    int width, height;
+    require(cinfer_results_size(it->batch->results, it->slot, &width, &height));
+    uint8_t *rgb = allocated(malloc(3 * (size_t)width * (size_t)height));
+    const cinfer_status status = cinfer_results_draw(it->batch->results, output, it->slot, it->image, rgb);
+    if (status == CINFER_OK) {
+        char *path = numbered(name, number);
+        output_file file = output_open(path);
+        if (!stbi_write_png_to_func(write_piece, &file, width, height, 3, rgb, 0))
+            allocated(NULL);
+        output_close(&file);
+        output_commit(&file);
+        free(path);
+    }
+    free(rgb);
+    return status == CINFER_OK ? NULL : cinfer_last_error();
+}

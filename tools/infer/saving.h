@@ -1,0 +1,23 @@
+/* --save, --save-input and --draw. */
+#pragma once
+
+#include "output_file.h"
+#include "pipeline.h"
+
+/* A .npy file that grows by rows. With a NULL name, these do nothing. */
+typedef struct {
+    output_file file;
+    int rank; /* 0 until a row has come */
+    int64_t shape[CINFER_MAX_RANK];
+    int64_t missing; /* rows of NaN that wait for the shape */
+} row_file;
+
+row_file rows_open(const char *name);
+/* Appends rows of a float32 tensor. With none, it only fixes the shape. */
+void rows_add(row_file *rows, const cinfer_tensor *tensor, int64_t first, int64_t count);
+void rows_add_missing(row_file *rows);
+/* Finishes each file, and then puts them all in place. One without a shape is dropped. */
+void rows_commit(row_file *files, int count);
+
+/* Writes the picture of input number `number`, from 1. Gives NULL, or why it can't be drawn. */
+const char *save_drawing(const char *name, int64_t number, const item *it, int output);
