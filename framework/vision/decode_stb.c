@@ -31,6 +31,9 @@ static void *grow(void *memory, size_t size) {
 #define STB_IMAGE_IMPLEMENTATION
 #endif
 #pragma GCC diagnostic ignored "-Wunused-function" /* 2.27 declares one that it never defines */
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized" /* in its path for streams, which is not used */
+#endif
 #include <stb_image.h>
 
 static cinfer_status decode(ci_bytes file, cinfer_image *image) {

@@ -16,7 +16,6 @@ static unsigned char *deflate_for_png(const unsigned char *bytes, int size, int 
 }
 
 #define STBIW_ZLIB_COMPRESS deflate_for_png
-#define STBI_WRITE_NO_STDIO
 #define STB_IMAGE_WRITE_STATIC
 #ifndef __clang_analyzer__
 #define STB_IMAGE_WRITE_IMPLEMENTATION
