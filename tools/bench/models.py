@@ -33,7 +33,7 @@ def model_file(folder: Path, name: str, size: int) -> Path:
 
 
 def save_module(folder: Path, name: str) -> None:
-    torch.save(zoo.build(name), folder / f"{name}.pt")
+    torch.save(zoo.build(name, STANDARD_SIZE), folder / f"{name}.pt")
 
 
 def load_module(folder: Path, name: str) -> torch.nn.Module:
@@ -49,7 +49,7 @@ def export(folder: Path, name: str, size: int, module: torch.nn.Module | None = 
         "std": [0.229, 0.224, 0.225],
     }
     path = model_file(folder, name, size)
-    module = zoo.build(name) if module is None else module
+    module = zoo.build(name, STANDARD_SIZE) if module is None else module
     cinfer.export(module, path, zoo.images(1, size), image=recipe, task="classify", precision="fp16", check=False)
     return path
 
