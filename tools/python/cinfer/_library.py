@@ -79,6 +79,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "net_notice": (_S, _P),
     "net_prepare": (_STATUS, _P, _P, _I, _P, _I),
     "net_run": (_STATUS, _P, _P, _I, _P, _I),
+    "net_run_async": (_STATUS, _P, _P, _I, _P, _I, _P),
     "net_predict": (_STATUS, _P, _P, _I, _P),
     "image_load": (_STATUS, _S, _P),
     "image_decode": (_STATUS, _S, c_size_t, _P),
