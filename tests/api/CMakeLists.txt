@@ -1,0 +1,38 @@
+# These tests are users of the shared library. Each takes a device's name, and is skipped if there is no such device.
+add_library(api_support STATIC support.c)
+target_compile_definitions(api_support PUBLIC _GNU_SOURCE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/version1/")
+target_link_libraries(api_support PUBLIC cinfer::cinfer PkgConfig::CMOCKA Threads::Threads m)
+add_custom_target(api_tests)
+
+function(add_api_test name devices)
+  add_executable(api_${name} ${name}.c ${ARGN})
+  target_link_libraries(api_${name} PRIVATE api_support)
+  add_dependencies(api_tests api_${name})
+  foreach(device IN LISTS devices)
+    add_test(NAME api_${name}_${device} COMMAND api_${name} ${device})
+    set_tests_properties(api_${name}_${device} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
+    if(device STREQUAL "cuda") # they measure the whole GPU's time and memory
+      set_tests_properties(api_${name}_${device} PROPERTIES RUN_SERIAL ON)
+    endif()
+  endforeach()
+endfunction()
+
+add_api_test(arguments cpu)
+add_api_test(builder cpu)
+add_api_test(run "cpu;cuda")
+add_api_test(threads "cpu;cuda")
+if(NOT CINFER_SANITIZE) # sanitizers replace malloc too, and don't allow threads after a fork
+  add_api_test(allocation "cpu;cuda" heap.c)
+  add_api_test(fork "cpu;cuda")
+endif()
+if(CINFER_WITH_CUDA)
+  add_api_test(device cuda)
+  target_link_libraries(api_device PRIVATE CUDA::cudart_static)
+endif()
+
+find_program(LOCALEDEF localedef)
+if(LOCALEDEF AND EXISTS /usr/share/i18n/locales/de_DE)
+  add_custom_command(OUTPUT de_DE/LC_NUMERIC COMMAND ${LOCALEDEF} -i de_DE -f ISO-8859-1 ./de_DE)
+  add_api_test(locale cpu de_DE/LC_NUMERIC)
+  set_tests_properties(api_locale_cpu PROPERTIES ENVIRONMENT LOCPATH=${CMAKE_CURRENT_BINARY_DIR})
+endif()

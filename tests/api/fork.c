@@ -1,0 +1,56 @@
+/* A forked child may use the CPU, even through its parent's net. The GPU gives it an error. Nothing hangs. */
+#include "support.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static bool refused_for_fork(cinfer_status status) {
+    return status == CINFER_ERROR_DEVICE && strstr(cinfer_last_error(), "fork");
+}
+
+static bool child_is_served(cinfer_net *inherited, const cinfer_model *model, cinfer_options *options) {
+    cinfer_net *net;
+    bool right;
+    const cinfer_status status = run_patterns(inherited, 1, PATTERNS, &right);
+    if (on_gpu() ? !refused_for_fork(status) || !refused_for_fork(cinfer_net_create(model, options, &net)) : !right)
+        return false;
+    cinfer_net_free(inherited);
+    if (cinfer_options_set_device(options, "cpu") || cinfer_net_create(model, options, &net))
+        return false;
+    right = answers_rightly(net, 2, PATTERNS);
+    cinfer_net_free(net);
+    return right;
+}
+
+TEST(use_after_fork) {
+    cinfer_model *model;
+    cinfer_options *options = device_options();
+    cinfer_net *net = tiny_net();
+    assert_ok(cinfer_model_load(TINY, &model));
+    assert_true(answers_rightly(net, 0, PATTERNS));
+
+    const pid_t child = fork();
+    assert_true(child >= 0);
+    if (!child) {
+        alarm(30);
+        if (child_is_served(net, model, options))
+            _exit(0);
+        fprintf(stderr, "the child's last error: %s\n", cinfer_last_error());
+        _exit(1);
+    }
+    int outcome;
+    assert_int_equal(waitpid(child, &outcome, 0), child);
+    assert_int_equal(outcome, 0);
+    assert_true(answers_rightly(net, 3, PATTERNS));
+    cinfer_net_free(net);
+    cinfer_options_free(options);
+    cinfer_model_free(model);
+}
+
+int main(int argc, char **argv) {
+    take_device(argc, argv);
+    const struct CMUnitTest tests[] = {cmocka_unit_test(use_after_fork)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
