@@ -36,6 +36,12 @@ static cinfer_status shape(ci_node *node) {
     return CINFER_OK;
 }
 
+bool ci_reduce_is_image_mean(const ci_node *node) {
+    unsigned axes;
+    return ci_node_is(node, "reduce") && ((const reduce *)node->attrs)->function == CI_MEAN &&
+           ci_input_of(node, 0)->shape.rank == 4 && !reduced_axes(node, &axes) && axes == (1u << 2 | 1u << 3);
+}
+
 /* `output` becomes the node's tensor with the reduced axes kept. */
 static ci_reduction job_of(const ci_node *node, ci_tensor *output) {
     const reduce *r = node->attrs;

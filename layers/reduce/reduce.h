@@ -34,6 +34,9 @@ cinfer_status ci_reduction_on_gpu(ci_step *step, const ci_reduction *job);
 size_t ci_reduction_parts(const ci_step *step, const ci_reduction *job, ci_tensor *parts, int *axis);
 size_t ci_reduction_scratch(const ci_step *step, const ci_reduction *job);
 
+/* Is it a reduce layer that takes the mean over an image's height and width? */
+bool ci_reduce_is_image_mean(const ci_node *node);
+
 CI_C_END
 
 /* Totals are double on the CPU, and float in kernels. */

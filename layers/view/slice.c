@@ -6,14 +6,14 @@ typedef struct {
     int axis, start, stop, step;
 } slice;
 
-/* A user's `stop` is never this, which is outside its range. */
-#define TO_THE_END INT_MIN
+/* Stands for the end even of a longer axis. */
+#define TO_THE_END INT_MAX
 
 static const ci_attr attrs[] = {
     {"axis", CI_ATTR_INT, offsetof(slice, axis), NULL, -CI_MAX_RANK, CI_MAX_RANK - 1, "The axis to cut."},
     {"start", CI_ATTR_INT, offsetof(slice, start), "0", -INT_MAX, INT_MAX, "The first index."},
-    {"stop", CI_ATTR_INT, offsetof(slice, stop), "-2147483648", -INT_MAX, INT_MAX,
-     "The index to stop before; the end if absent."},
+    {"stop", CI_ATTR_INT, offsetof(slice, stop), "2147483647", -INT_MAX, INT_MAX,
+     "The index to stop before; the default is the end."},
     {"step", CI_ATTR_INT, offsetof(slice, step), "1", 1, INT_MAX, "To go backwards, put a `flip` first."},
     {0}};
 

@@ -1,0 +1,66 @@
+/* How close a result must be to the oracle's. */
+#include "harness.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+/* The relative L2 error of one image. A single element may be off by ELEMENT_SLACK times as much. */
+#define FP32_TOLERANCE 1e-5
+#define FP16_TOLERANCE 2e-3
+#define ELEMENT_SLACK 10
+
+static double tolerance_of(const ci_plan *plan) {
+    for (int i = 0; i < plan->node_count; i++)
+        if (plan->nodes[i]->tensor.dtype != CI_F32 || plan->nodes[i]->precision != CI_FP32)
+            return FP16_TOLERANCE;
+    return FP32_TOLERANCE;
+}
+
+static double root_mean_square(const float *values, int64_t count) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += isfinite(values[i]) ? (double)values[i] * values[i] : 0;
+    return sqrt(sum / (double)count);
+}
+
+/* Compares the elements from `first` on. A NaN matches only in a case that puts one in. */
+static cinfer_status compare_image(const float *got, const float *wanted, int64_t first, int64_t count,
+                                   double tolerance, bool has_nan) {
+    const double scale = root_mean_square(wanted + first, count);
+    double squares = 0;
+    int64_t wrong = 0, first_wrong = 0;
+    for (int64_t i = first; i < first + count; i++) {
+        if (got[i] == wanted[i] || (has_nan && isnan(got[i]) && isnan(wanted[i])))
+            continue;
+        const double error = fabs((double)got[i] - wanted[i]);
+        squares += error * error;
+        if (!(isfinite(error) && error <= ELEMENT_SLACK * tolerance * fmax(scale, fabsf(wanted[i]))) && !wrong++)
+            first_wrong = i;
+    }
+    const double error = sqrt(squares / (double)count);
+    if (wrong)
+        return test_fail("%" PRId64 " of its %" PRId64 " elements are wrong, first number %" PRId64
+                         " of the output: %g, not %g (relative error %.2g)",
+                         wrong, count, first_wrong, got[first_wrong], wanted[first_wrong], error / scale);
+    if (!(error <= tolerance * scale))
+        return test_fail("the relative error is %.2g, above %g", error / scale, tolerance);
+    return CINFER_OK;
+}
+
+cinfer_status compare_results(const layer_case *c, const ci_plan *plan, const results *got, const results *wanted) {
+    for (int i = 0; i < plan->output_count; i++) {
+        const ci_shape *shape = &plan->outputs[i]->tensor.shape;
+        const int64_t count = ci_shape_count(shape);
+        if (root_mean_square(wanted->values[i], count) == 0)
+            return test_fail("the oracle's output %d has no finite value but 0, so it checks nothing", i);
+        /* A few values can all be near 0 by chance, so tiny images are judged together. */
+        const int64_t size = shape->rank && count / shape->dims[0] >= 16 ? count / shape->dims[0] : count;
+        for (int64_t image = 0; image < count / size; image++)
+            if (compare_image(got->values[i], wanted->values[i], image * size, size, tolerance_of(plan),
+                              case_says(c, "nan"))) {
+                ci_error_prefix("output %d %s, image %" PRId64, i, ci_shape_text(shape).text, image);
+                return CINFER_ERROR_FORMAT;
+            }
+    }
+    return CINFER_OK;
+}
