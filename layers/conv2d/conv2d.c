@@ -3,6 +3,7 @@
 #include "product/impls.h"
 
 extern const ci_impl ci_conv2d_cpu, ci_conv2d_depthwise_cpu, ci_conv2d_cudnn;
+extern const ci_impl ci_conv2d_depthwise, ci_conv2d_block, ci_conv2d_gated;
 
 static const char *const sames[] = {"none", "upper", "lower", NULL};
 
@@ -71,8 +72,9 @@ static cinfer_status shape(ci_node *node) {
     return ci_bind_weight(node, 1, "bias", false, (ci_shape){1, {conv->out_channels}});
 }
 
-static const ci_impl *const impls[] = {&ci_conv2d_cpu, &ci_conv2d_depthwise_cpu,
-                                       CI_PRODUCT_IMPLS CI_IF_CUDA(&ci_conv2d_cudnn) NULL};
+static const ci_impl *const impls[] = {
+    &ci_conv2d_cpu, &ci_conv2d_depthwise_cpu,
+    CI_PRODUCT_IMPLS CI_IF_CUDA(&ci_conv2d_depthwise, &ci_conv2d_block, &ci_conv2d_gated, &ci_conv2d_cudnn) NULL};
 
 const ci_layer_type ci_conv2d_type = {
     .name = "conv2d",
