@@ -1,5 +1,6 @@
 """Measures one row of the GPU benchmark, in a worker process."""
 
+import ctypes
 import gc
 import time
 from collections.abc import Callable, Collection
@@ -43,15 +44,15 @@ def _images(row: Row) -> torch.Tensor:
 
 def _cinfer(path: Path, images: torch.Tensor, output: torch.Tensor, **options: Any) -> peers.Call:
     """The C library's own asynchronous call, on PyTorch's stream and tensors."""
-    from cinfer._library import Tensor, api
-    from cinfer._tensors import view_input, view_output
+    from cinfer._library import DEVICE, NCHW, NHWC, Tensor, api
 
     net = cinfer.load(path, "cuda", "fp16", **options)
-    source, target = (Tensor * 1)(view_input(images).tensor), (Tensor * 1)(view_output(output).tensor)
+    source = Tensor.of(images.data_ptr(), tuple(images.shape), True, NHWC, DEVICE)
+    target = Tensor.of(output.data_ptr(), tuple(output.shape), True, NCHW, DEVICE)
     stream = torch.cuda.current_stream().cuda_stream
 
     def run() -> torch.Tensor:
-        api.net_run_async(net._net, source, 1, target, 1, stream)
+        api.net_run_async(net._net, ctypes.byref(source), 1, ctypes.byref(target), 1, stream)
         return output
 
     return run
