@@ -1,0 +1,124 @@
+"""Compares cinfer with ONNX Runtime on the CPU, in fp32 at batch 1 with equal threads, and prints a Markdown table.
+
+The two engines take turns, so that a change in the machine's load falls on both. The exit status is 1 if a model
+misses the bound on time or memory, or if the engines' results differ.
+"""
+
+import argparse
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+import cinfer
+
+MOST_TIME_RATIO = 1.25
+MOST_ERROR = 1e-4
+SPARE_MEGABYTES = 30
+ROUNDS = 5
+SHAPE = (1, 3, 224, 224)
+
+# A child's peak memory starts from its parent's, so the command is run from an empty interpreter.
+PEAK_KIBIBYTES = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def export(name: str, stem: Path) -> None:
+    """Writes a torchvision model for both engines, with random weights under which the output depends on the input."""
+    import torch
+    import torchvision
+
+    torch.manual_seed(0)
+    model = torchvision.models.get_model(name)
+    example = torch.randn(SHAPE)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if not parameter.any():
+                parameter.normal_(std=0.02)
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1
+                module.bias.uniform_(0.5, 1)
+        if any(isinstance(module, torch.nn.BatchNorm2d) for module in model.modules()):
+            model(torch.randn(2, *SHAPE[1:]))
+    model.eval()
+    cinfer.export(model, stem.with_suffix(".json"), example)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (example,), stem.with_suffix(".onnx"), input_names=["input"], dynamo=False)
+
+
+def median_milliseconds(engines: list[Callable[[], object]], seconds: float) -> list[float]:
+    times: list[list[float]] = [[] for _ in engines]
+    for _ in range(ROUNDS):
+        for run, samples in zip(engines, times, strict=True):
+            time.sleep(0.1)  # the other engine's threads spin for a while after a run
+            run()
+            end = time.perf_counter() + seconds / ROUNDS
+            while (start := time.perf_counter()) < end:
+                run()
+                samples.append(1000 * (time.perf_counter() - start))
+    return [statistics.median(samples) for samples in times]
+
+
+def compare(stem: Path, threads: int, seconds: float, infer: Path) -> bool:
+    """Prints one row, and tells whether it meets the bounds."""
+    x = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
+    np.save(stem.with_suffix(".npy"), x)
+    command = [infer, stem.with_suffix(".json"), stem.with_suffix(".npy"), "--device", "cpu", "--threads", str(threads)]
+    peak = int(subprocess.check_output([sys.executable, "-S", "-c", PEAK_KIBIBYTES, *command])) * 1024 / 1e6
+    # Activations count against the spare megabytes, which makes the bound a little stricter than it need be.
+    bound = 2 * stem.with_suffix(".safetensors").stat().st_size / 1e6 + SPARE_MEGABYTES
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(stem.with_suffix(".onnx"), options, ["CPUExecutionProvider"])
+    net = cinfer.load(stem.with_suffix(".json"), "cpu", threads=threads)
+    expected = session.run(None, {"input": x})[0]
+    error = float(np.linalg.norm(net(x) - expected) / np.linalg.norm(expected))
+    ours, theirs = median_milliseconds([lambda: net(x), lambda: session.run(None, {"input": x})], seconds)
+
+    passed = ours <= MOST_TIME_RATIO * theirs and peak < bound and error < MOST_ERROR
+    cells = f"{ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} | {peak:.0f} | {bound:.0f} | {error:.0e}"
+    print(f"| {stem.name} | {threads} | {cells} |{'' if passed else ' MISSED'}", flush=True)
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["resnet50", "mobilenet_v2", "vit_b_16"], help="torchvision's")
+    parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, 2, len(os.sched_getaffinity(0))}))
+    parser.add_argument("--seconds", type=float, default=2, help="of timing, for each engine in each row")
+    parser.add_argument("--infer", type=Path, default=Path("build/infer"), help="the command, for peak memory")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the exported models between runs")
+    arguments = parser.parse_args()
+
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    print(f"{processor[1] if processor else 'Unnamed processor'}; ONNX Runtime {onnxruntime.__version__}\n")
+    print("| Model | Threads | cinfer, ms | ONNX Runtime, ms | Ratio | Peak memory, MB | Bound, MB | Difference |")
+    print("|---|" + "---:|" * 7)
+    passed = True
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = arguments.keep or Path(temporary)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in arguments.models:
+            if not (folder / f"{name}.onnx").exists():
+                export(name, folder / name)
+            for threads in arguments.threads:
+                passed &= compare(folder / name, threads, arguments.seconds, arguments.infer)
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
