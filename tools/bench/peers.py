@@ -23,7 +23,7 @@ def as_graph(model: Callable[[Tensor], Tensor], images: Tensor) -> Call:
     with torch.cuda.graph(graph):
         output = model(images)
 
-    def replay() -> Tensor:
+    def replay(weights_owner: object = model) -> Tensor:  # the graph holds only addresses
         graph.replay()
         return output
 
