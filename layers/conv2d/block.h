@@ -87,12 +87,12 @@ void ci_block_tilings(const ci_step *step, const ci_block *block, ci_tilings *be
 void ci_gated_tilings(const ci_step *step, const ci_gated *gated, ci_tilings *best);
 
 /* Packed weights. Both orders hold one fragment for each pair of an input and an output group.
- * - By output: for each output group, its fragments and then its shift.
+ * - By output: for each output group, its fragments and then its shift; then zeros, up to `groups` groups.
  * - By input: for each input group, its fragments. Their columns are ordered so that mma leaves each thread with four
  *   adjacent channels.
  * - A grouped filter is packed by output, with [span][taps] fragments. A depthwise one has, for each group, its
  *   weights as [taps / 8][channel][8] and then its shift. */
-cinfer_status ci_pack_by_output(ci_step *step, const ci_product *product, const char **weights);
+cinfer_status ci_pack_by_output(ci_step *step, const ci_product *product, int groups, const char **weights);
 cinfer_status ci_pack_by_input(ci_step *step, const ci_product *product, const char **weights);
 cinfer_status ci_pack_filter(ci_step *step, const ci_product *filter, const char **weights);
 ci_block_records ci_block_records_of(const ci_block *block);

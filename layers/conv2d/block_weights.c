@@ -139,8 +139,8 @@ static cinfer_status pack(ci_step *step, packing how, const char *layout, int re
                                (const void **)weights);
 }
 
-cinfer_status ci_pack_by_output(ci_step *step, const ci_product *product, const char **weights) {
-    return pack(step, (packing){product, put_by_output}, "by output", ci_groups(product->out_channels),
+cinfer_status ci_pack_by_output(ci_step *step, const ci_product *product, int groups, const char **weights) {
+    return pack(step, (packing){product, put_by_output}, "by output", groups,
                 ci_record_bytes(ci_groups(product->in_channels)), weights);
 }
 

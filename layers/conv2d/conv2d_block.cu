@@ -130,7 +130,7 @@ cinfer_status prepare(ci_step *step) {
     State *s = (State *)step->state;
     const ci_block *b = &s->block;
     if (b->expands)
-        CI_TRY(ci_pack_by_output(step, &b->expand, &s->expand_weights));
+        CI_TRY(ci_pack_by_output(step, &b->expand, ci_filter_groups(&b->filter), &s->expand_weights));
     if (b->tail == CI_TAIL_PROJECT) {
         CI_TRY(ci_pack_by_input(step, &b->project, &s->project_weights));
         CI_TRY(ci_product_shift(step, &b->project, &s->project_shift));
