@@ -166,21 +166,21 @@ static TARGET void normalize(float *output, const float *input, int64_t count, c
     }
 }
 
-static TARGET void softmax(float *row, int64_t count) {
+static TARGET void softmax(float *output, const float *input, int64_t count, float if_empty) {
     vector tops = all(-0x1.fffffep127f), sums = all(0); /* finite, so that minus infinity less it is no NaN */
     for (int64_t i = 0; i < count; i += LANES)
-        tops = larger(padded(load(row + i, count - i), count - i, -INFINITY), tops);
+        tops = larger(padded(load(input + i, count - i), count - i, -INFINITY), tops);
     float top = tops[0];
     UNROLLED (i, LANES)
         top = tops[i] > top ? tops[i] : top;
     for (int64_t i = 0; i < count; i += LANES) {
-        const vector weight = padded(exponential(load(row + i, count - i) - top), count - i, 0);
-        store(row + i, weight, count - i);
+        const vector weight = padded(exponential(load(input + i, count - i) - top), count - i, 0);
+        store(output + i, weight, count - i);
         sums += weight;
     }
-    const float total = sum_of_lanes(sums), scale = total == 0 ? 0 : 1 / total;
+    const float total = sum_of_lanes(sums), scale = total == 0 ? if_empty : 1 / total;
     for (int64_t i = 0; i < count; i += LANES)
-        store(row + i, load(row + i, count - i) * scale, count - i);
+        store(output + i, load(output + i, count - i) * scale, count - i);
 }
 
 const ci_kernels KERNELS = {LANES, ROWS, usable, multiply, multiply_columnwise, pool, normalize, softmax};

@@ -39,8 +39,8 @@ typedef struct {
     void (*pool)(float *output, const ci_patch *patch, bool largest, float scale);
     void (*normalize)(float *output, const float *input, int64_t count, const float *weight, const float *bias,
                       float eps);
-    /* In place. A row that is all minus infinity gives zeros. */
-    void (*softmax)(float *row, int64_t count);
+    /* The output may be the input. A row that is all minus infinity gives zero times `if_empty`. */
+    void (*softmax)(float *output, const float *input, int64_t count, float if_empty);
 } ci_kernels;
 
 /* Offers the step once for each instruction set that this processor has. The shares, as in ci_roofline, are those of

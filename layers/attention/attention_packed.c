@@ -38,7 +38,7 @@ static void weigh_keys(const job *j, float *scores, int64_t head, int64_t query)
         for (int64_t key = 0; key < seen; key++)
             scores[key] += mask.data[key * mask.column_step];
     }
-    ci_kernels_of(j->step)->softmax(scores, seen);
+    ci_kernels_of(j->step)->softmax(scores, scores, seen, 0);
     memset(scores + seen, 0, (size_t)(t->keys - seen) * sizeof *scores);
 }
 

@@ -1,6 +1,6 @@
 #include "softmax/softmax.h"
 
-extern const ci_impl ci_softmax_cuda, ci_softmax_cudnn;
+extern const ci_impl ci_softmax_vector, ci_softmax_cuda, ci_softmax_cudnn;
 
 static const ci_attr attrs[] = {
     {"axis", CI_ATTR_INT, offsetof(ci_softmax, axis), "-1", -CI_MAX_RANK, CI_MAX_RANK - 1, "The axis that sums to 1."},
@@ -46,7 +46,8 @@ static cinfer_status run(ci_step *step) {
 }
 
 static const ci_impl plain = {.name = "softmax_cpu", .backend = CI_CPU, .run = run};
-static const ci_impl *const impls[] = {&plain, CI_IF_CUDA(&ci_softmax_cuda, &ci_softmax_cudnn) NULL};
+static const ci_impl *const impls[] = {&plain, &ci_softmax_vector,
+                                       CI_IF_CUDA(&ci_softmax_cuda, &ci_softmax_cudnn) NULL};
 
 const ci_layer_type ci_softmax_type = {
     .name = "softmax",
