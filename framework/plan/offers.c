@@ -8,11 +8,13 @@
 /* A product this large is worth a vendor library's start-up where our kernels don't use tensor cores. */
 #define HEAVY_FLOPS 4e9
 
+enum { REASON_BYTES = 256 };
+
 struct ci_offers {
     ci_plan *plan;
     int capacity;
     bool out_of_memory;
-    char (*reason)[256]; /* of the node in hand: why the backend that it must have declined */
+    char *reason; /* of the node in hand */
 };
 
 bool ci_cover(ci_step *step, ci_node *node) {
@@ -80,9 +82,7 @@ void ci_offer(const ci_step *step, int variant, double cost) {
     plan->offers[plan->offer_count++] = offer;
 }
 
-void ci_decline(const ci_step *step, const char *reason) {
-    snprintf(*step->offers->reason, sizeof *step->offers->reason, "%s", reason);
-}
+void ci_decline(const ci_step *step, const char *reason) { snprintf(step->offers->reason, REASON_BYTES, "%s", reason); }
 
 static bool should_ask(const ci_plan *plan, const ci_node *node, const ci_impl *impl) {
     const ci_device *device = &plan->context->device;
@@ -130,29 +130,68 @@ static cinfer_status unserved(const ci_plan *plan, const ci_node *node, const ch
     return ci_blame(node, CINFER_ERROR_UNSUPPORTED);
 }
 
-static cinfer_status gather(ci_plan *plan, char (*reasons)[256], bool *served) {
+/* What the offers say of one node. */
+typedef struct {
+    char reason[REASON_BYTES]; /* why an implementation declined it */
+    const ci_step *first;      /* offer that covers it */
+    uint32_t companions;       /* those nodes of `first` that all its offers cover */
+    const ci_node *leader;     /* the earliest node that is never run without it */
+} record;
+
+static void note_offer(record *records, const ci_step *offer) {
+    for (int i = 0; i < offer->node_count; i++) {
+        record *r = &records[offer->nodes[i]->index];
+        if (!r->first) {
+            r->first = offer;
+            r->companions = ~0u;
+        }
+        for (int j = 0; j < r->first->node_count; j++)
+            if (!ci_covers(offer, r->first->nodes[j]))
+                r->companions &= ~(1u << j);
+    }
+}
+
+/* Drops the offers that no plan could hold, such as a batch norm alone after a convolution that always folds it. */
+static void prune(ci_plan *plan, record *records) {
+    for (int i = plan->node_count - 1; i >= 0; i--) {
+        const ci_step *first = plan->nodes[i]->is_view ? NULL : records[i].first;
+        for (int j = 0; first && j < first->node_count; j++)
+            if (records[i].companions >> j & 1 && !first->nodes[j]->is_view)
+                records[first->nodes[j]->index].leader = plan->nodes[i];
+    }
+    int kept = 0;
+    for (int i = 0; i < plan->offer_count; i++) {
+        ci_step *offer = plan->offers[i];
+        bool holdable = true;
+        for (int j = 0; j < offer->node_count; j++)
+            holdable &= offer->nodes[j]->is_view || ci_covers(offer, records[offer->nodes[j]->index].leader);
+        if (holdable)
+            plan->offers[kept++] = offer;
+    }
+    plan->offer_count = kept;
+}
+
+static cinfer_status gather(ci_plan *plan, record *records) {
     struct ci_offers offers = {.plan = plan};
     for (int i = 0; i < plan->node_count; i++) {
         ci_node *node = plan->nodes[i];
-        offers.reason = &reasons[i];
+        offers.reason = records[i].reason;
         for (int j = 0; ci_is_computed(node) && node->type->impls[j]; j++)
             if (should_ask(plan, node, node->type->impls[j]))
                 CI_TRY(ask(&offers, node, node->type->impls[j]));
     }
     for (int i = 0; i < plan->offer_count; i++)
-        for (int j = 0; j < plan->offers[i]->node_count; j++)
-            served[plan->offers[i]->nodes[j]->index] = true;
+        note_offer(records, plan->offers[i]);
     for (int i = 0; i < plan->node_count; i++)
-        if (ci_is_computed(plan->nodes[i]) && !served[i])
-            return unserved(plan, plan->nodes[i], reasons[i]);
+        if (ci_is_computed(plan->nodes[i]) && !records[i].first)
+            return unserved(plan, plan->nodes[i], records[i].reason);
+    prune(plan, records);
     return CINFER_OK;
 }
 
 cinfer_status ci_pass_offers(ci_plan *plan) {
-    char(*reasons)[256] = calloc((size_t)plan->node_count, sizeof *reasons);
-    bool *served = calloc((size_t)plan->node_count, sizeof *served);
-    const cinfer_status status = reasons && served ? gather(plan, reasons, served) : ci_no_memory();
-    free(reasons);
-    free(served);
+    record *records = calloc((size_t)plan->node_count, sizeof *records);
+    const cinfer_status status = records ? gather(plan, records) : ci_no_memory();
+    free(records);
     return status;
 }
