@@ -17,7 +17,7 @@ from .tracing import FrontEnd
 from .writer import FP16_MAX
 
 # Relative L2 error of one image's output. Rounding stays far below these, and a wrong layer far above.
-TOLERANCE, TOLERANCE_WITH_FP16_WEIGHTS = 1e-3, 2e-2
+TOLERANCE, TOLERANCE_WITH_FP16 = 1e-3, 2e-2
 # "Well inside fp16's range": other images may give values eight times as large, and no layer is all subnormal.
 LARGEST, SMALLEST = FP16_MAX / 8, 2.0**-14
 _ELEMENTS_A_RUN = 1 << 27
@@ -76,7 +76,7 @@ def _first_difference(source: FrontEnd, graph: Graph, path: Path, tolerance: flo
 
 def self_check(source: FrontEnd, general: General, path: Path, half: bool) -> None:
     """Runs the model at `path` on the CPU: at two batch sizes and another image size, as far as it allows them."""
-    graph, tolerance = general.graph, TOLERANCE_WITH_FP16_WEIGHTS if half else TOLERANCE
+    graph, tolerance = general.graph, TOLERANCE_WITH_FP16 if half or source.half else TOLERANCE
     trials = [[layer.shape for layer in graph.inputs]]
     if general.open_batch:
         trials.append(shapes_for(source, 1))

@@ -109,7 +109,7 @@ def _export(args: argparse.Namespace, library: str, name: str) -> None:
     example = example_input((1, source.channels, *size), recipe)
     if args.task in (None, source.task):
         decoding = source.decoding | decoding
-    options = {"task": source.task, "labels": source.labels, "metadata": {"source": args.source}} | options
+    options = {"task": source.task, "labels": source.labels, "metadata": source.metadata or None} | options
     export(source.module, args.output, example, image=recipe, decoding=decoding, **options)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from .errors import ExportError, ShapeError
 from .graph import Graph, Layer
-from .shapes import BINARY_TYPES, Shape, broadcast, same_padding
+from .shapes import BINARY_TYPES, Shape, same_padding
 from .tracing import FrontEnd
 
 # A batch of 1 is no good for tracing: its axis can't be told from any other of size 1.
@@ -152,8 +152,7 @@ class _Merger:
             for side, source in enumerate(layer.inputs if layer.type in BINARY_TYPES else ()):
                 other = layer.inputs[1 - side]
                 if source.type == "expand" and self.sizes[other] == self.sizes[layer]:
-                    if broadcast(source.inputs[0].shape, other.shape) == layer.shape:
-                        layer.inputs[side] = source.inputs[0]
+                    layer.inputs[side] = source.inputs[0]
         self.graph.prune()
 
 

@@ -17,11 +17,15 @@ def apply(graph: Graph, kind: str, x: Value, weights: dict[str, Array | None] | 
     return View.of(graph.emit(kind, [layer_of(graph, x)], weights, **attrs))
 
 
-def fixed(x: Value | None, what: str) -> Any:
+def fixed(x: Any, what: str) -> Any:
     """A parameter, which a layer needs to know before it runs."""
     if isinstance(x, View):
         raise Unsupported(f"{what} computed from the input")
     return x
+
+
+def integers(x: Value | Sequence[int] | None) -> list[int]:
+    return [] if x is None else [int(n) for n in np.ravel(fixed(x, "sizes or axes"))]
 
 
 def _vector(x: Value | None, what: str) -> Array | None:
@@ -40,10 +44,10 @@ def activation(graph: Graph, x: Value, function: str, **attrs: float) -> Value:
 def binary(graph: Graph, kind: str, a: Value | float, b: Value | float) -> Value:
     operands = [x if isinstance(x, View) else np.asarray(x, np.float32) for x in (a, b)]
     views = [x for x in operands if isinstance(x, View)]
-    if views and all(x.arranged_as(views[0]) if isinstance(x, View) else x.size == 1 for x in operands):
-        if broadcast(*(x.shape for x in operands)) == views[0].shape:
-            bases = [x.base if isinstance(x, View) else layer_of(graph, x.reshape(())) for x in operands]
-            return replace(views[0], base=graph.emit(kind, bases), origin=None)
+    alike = all(x.arranged_as(views[0]) if isinstance(x, View) else x.size == 1 for x in operands)
+    if views and alike and broadcast(*(x.shape for x in operands)) == views[0].shape:
+        bases = [x.base if isinstance(x, View) else layer_of(graph, x.reshape(())) for x in operands]
+        return replace(views[0], base=graph.emit(kind, bases), origin=None)
     return View.of(graph.emit(kind, [layer_of(graph, x) for x in operands]))
 
 
@@ -233,6 +237,13 @@ def collapsed(values: Array, axes: Sequence[int] | None = None) -> Array:
     return values
 
 
+def blind_rows(mask: Value) -> tuple[Value, Array | None]:
+    """A query that may see no key gives zeros. Returns a mask without such rows, and the factor that clears them."""
+    if isinstance(mask, View) or (seeing := (mask > -np.inf).any(-1, keepdims=True)).all():
+        return mask, None
+    return np.where(seeing, mask, 0), seeing
+
+
 def attention(
     graph: Graph, q: Value, k: Value, v: Value, mask: Value | None, scale: float | None, causal: bool = False
 ) -> Value:
@@ -243,10 +254,13 @@ def attention(
     scores = (*leading, q.shape[-2], k.shape[-2])
     batch = graph.batch if prod(leading) % graph.batch == 0 else 1
     groups = (prod(leading[:-1]), leading[-1]) if len(leading) > 1 else (batch, prod(leading) // batch)
+    seeing = None
     if isinstance(mask, View) and len(leading) != 2:
         mask = reshape(graph, expand(graph, mask, scores), (*groups, *scores[-2:]))
     elif mask is not None and not isinstance(mask, View):
-        mask = np.broadcast_to(collapsed(np.where(mask, 0, -np.inf) if mask.dtype == bool else mask), scores)
+        mask = collapsed(mask)
+        mask, seeing = blind_rows(np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
+        mask = np.broadcast_to(fixed(mask, "a mask"), scores)
         # A mask for each window repeats with each image, so the windows count as heads.
         if groups[0] % batch == 0 and collapsed(mask.reshape(*groups, -1), [0]).shape[0] > 1:
             groups = (batch, prod(leading) // batch)
@@ -254,8 +268,8 @@ def attention(
     heads = [reshape(graph, expand(graph, x, (*leading, *x.shape[-2:])), (*groups, *x.shape[-2:])) for x in (q, k, v)]
     inputs = [layer_of(graph, x) for x in (*heads, mask) if x is not None]
     attrs = {} if scale is None or np.isclose(scale, q.shape[-1] ** -0.5, rtol=1e-6, atol=0) else {"scale": scale}
-    result = View.of(graph.emit("attention", inputs, **attrs, causal=causal))
-    return reshape(graph, result, (*leading, *result.shape[-2:]))
+    result = View.of(graph.emit("attention", inputs, **attrs, causal=causal), (*scores[:-1], v.shape[-1]))
+    return result if seeing is None else binary(graph, "mul", result, seeing)
 
 
 # ---------------------------------------------------------------- statistics

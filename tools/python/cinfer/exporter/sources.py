@@ -26,6 +26,7 @@ class Source:
     labels: list[str] | None = None
     decoding: dict[str, Any] = field(default_factory=dict)
     channels: int = 3
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,9 @@ def _timm(request: Request) -> Source:
     elif names := module.pretrained_cfg.get("label_names"):
         source.labels = list(names)
     elif subset := infer_imagenet_subset(module):
-        source.labels = list(map(ImageNetInfo(subset).index_to_description, range(module.num_classes)))
+        classes = ImageNetInfo(subset)
+        source.labels = list(map(classes.index_to_description, range(module.num_classes)))
+        source.metadata = {"synsets": classes.label_names()}
     return source
 
 

@@ -65,7 +65,7 @@ def _tensors(outputs: Any) -> list[Any]:
 class TorchFrontEnd:
     def __init__(self, module: torch.nn.Module, examples: list[Array]) -> None:
         self.module = _private_copy(module)
-        self.examples = examples
+        self.examples, self.half = examples, False
         self.open_batch = [example.ndim > 1 and len(example) == len(examples[0]) for example in examples]
         self.open_size = [example.ndim == 4 and example.shape[2:] == examples[0].shape[2:] for example in examples]
         self._programs: dict[tuple[Shape, ...], ExportedProgram] = {}
@@ -197,9 +197,9 @@ class _Converter:
         shares = node.target is operator.getitem or (schema and any(r.alias_info for r in schema.returns))
         if shares and isinstance(source, Node):
             group = self.aliases[node] = self.aliases.setdefault(source, [source])
-            if dynamic and schema and schema.is_mutable:
-                if any(self.position[user] > self.position[node] for alias in group for user in alias.users):
-                    raise _NeedsFunctionalForm
+            later = (self.position[user] > self.position[node] for alias in group for user in alias.users)
+            if dynamic and schema and schema.is_mutable and any(later):
+                raise _NeedsFunctionalForm
             group.append(node)
 
     @staticmethod

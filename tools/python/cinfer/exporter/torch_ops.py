@@ -274,8 +274,8 @@ def _binary(kind: str, graph: Graph, a: Any, b: Any) -> Value:
     return binary(graph, kind, a, b)
 
 
-_UNARY = """relu relu6 sigmoid log_sigmoid silu selu tanh mish exp expm1 log log1p sqrt rsqrt abs neg reciprocal erf floor
-    ceil trunc sign sin cos tan asin acos atan sinh cosh asinh acosh atanh"""
+_UNARY = """relu relu6 sigmoid log_sigmoid silu selu tanh mish exp expm1 log log1p sqrt rsqrt abs neg reciprocal erf
+    floor ceil trunc sign sin cos tan asin acos atan sinh cosh asinh acosh atanh"""
 _UNCHANGED = "alias clone contiguous detach lift_fresh_copy to _to_copy type_as"
 
 OPERATIONS: dict[str, Callable[..., Any]] = {

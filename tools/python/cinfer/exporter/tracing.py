@@ -16,6 +16,7 @@ from .views import Value, View, layer_of
 
 class FrontEnd(Protocol):
     examples: list[Array]
+    half: bool  # the source itself computes in fp16
     # Per input: may the batch, and the height and width, differ from the example's?
     open_batch: list[bool]
     open_size: list[bool]

@@ -195,7 +195,8 @@ def along_rows(graph: Graph, x: Value, emit: Callable[[Layer], Layer]) -> Value:
 
     The batch stays outermost for it, even where the source has moved the tokens in front or has merged the two.
     """
-    if isinstance(x, View) and x.row_major and x.base.shape[-1:] == x.shape[-1:]:
+    merged = isinstance(x, View) and x.row_major and len(x.sizes) < len(View.of(x.base).sizes)
+    if isinstance(x, View) and merged and x.base.shape[-1] == x.shape[-1]:
         result = emit(x.base)
         return View.of(result, (*x.shape[:-1], result.shape[-1]))
     rows = [factor for axis in x.axes[:-1] for factor in axis] if isinstance(x, View) else []

@@ -1,0 +1,255 @@
+"""The front end for ONNX files. ONNX Runtime stands for the original."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from .errors import ExportError, MissingOperations, ShapeError, Unsupported
+from .graph import Array, Graph, Origin
+from .onnx_ops import FLOAT_TYPES, NanTest, operation_for
+from .samples import example_input, recipe_size
+from .shapes import Shape, replaced
+from .tracing import finish, settle
+from .views import View
+
+FIRST_OPSET = 9
+# Stands for the result of a missing operation, and for all that follows from it.
+_UNKNOWN = object()
+
+
+def _load(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf")
+    except DecodeError:
+        raise ExportError(f"{path} is not an ONNX file, or is cut short") from None
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise ExportError(f"{path} or its external data can't be read: {error}") from error
+    if not model.graph.output:
+        raise ExportError(f"{path} holds no ONNX graph")
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+def _declared_shape(value: onnx.ValueInfoProto) -> list[int | None]:
+    return [dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim]
+
+
+def _example(value: onnx.ValueInfoProto, given: Array | None, recipe: Mapping[str, Any] | None) -> Array:
+    declared = _declared_shape(value)
+    shown = f'input "{value.name}" is [{", ".join(str(size or "?") for size in declared)}]'
+    if value.type.tensor_type.elem_type not in FLOAT_TYPES:
+        raise ExportError(f'input "{value.name}" must be a floating-point tensor')
+    if given is not None:
+        fits = given.ndim == len(declared) and all(a in (None, b) for a, b in zip(declared, given.shape, strict=True))
+        if not fits and value.type.tensor_type.HasField("shape"):
+            raise ExportError(f"{shown}, but its example is {list(given.shape)}")
+        return given
+    size = recipe_size(recipe) if len(declared) == 4 else None
+    defaults = [1, 3, *size] if size else [1, *[0] * len(declared)]
+    shape = tuple(known or default for known, default in zip(declared, defaults, strict=False))
+    if 0 in shape or not value.type.tensor_type.HasField("shape"):
+        raise ExportError(f"{shown}: give an example or --shape, for the sizes that are open")
+    return example_input(shape, recipe)
+
+
+class OnnxFrontEnd:
+    def __init__(self, path: Path, examples: list[Array], recipe: Mapping[str, Any] | None) -> None:
+        self.path, self.model = path, _load(path)
+        self.opset = max((o.version for o in self.model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+        if self.opset < FIRST_OPSET:
+            raise ExportError(f"{path} has opset {self.opset}: convert it to {FIRST_OPSET} or later")
+        self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in self.model.graph.initializer}
+        self.inputs = [value for value in self.model.graph.input if value.name not in self.constants]
+        if not self.inputs or len(examples) not in (0, len(self.inputs)):
+            raise ExportError(f"{path} has {len(self.inputs)} inputs, and there are {len(examples)} examples")
+        self.examples = [
+            _example(value, examples[index] if examples else None, None if index else recipe)
+            for index, value in enumerate(self.inputs)
+        ]
+        self.half = any(values.dtype == np.float16 for values in self.constants.values())
+        declared = [_declared_shape(value) for value in self.inputs]
+        self.open_batch = [shape[:1] == [None] for shape in declared]
+        self.open_size = [shape[2:] == [None, None] for shape in declared]
+        # If the file fixes the batch at 1 and we don't: the shape of each of its tensors at that batch.
+        self.single: dict[str, Shape] = {}
+
+    def with_open_batch(self) -> OnnxFrontEnd | None:
+        """A front end that takes any batch, if the file takes only 1."""
+        if any(self.open_batch) or any(example.ndim < 2 or len(example) != 1 for example in self.examples):
+            return None
+        converter = _Converter(self)
+        converter.convert([example.shape for example in self.examples])
+        opened = copy.copy(self)
+        opened.open_batch = [True] * len(self.inputs)
+        opened.single = {name: x.shape for name, x in converter.values.items() if isinstance(x, View)}
+        return opened
+
+    def trace(self, shapes: Sequence[Shape]) -> Graph:
+        return _Converter(self).convert(shapes)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._evaluate(self.model, inputs, [value.name for value in self.model.graph.output])
+
+    def observe(self, inputs: Sequence[Array], names: Collection[str]) -> Iterator[tuple[str, Array]]:
+        exposed = copy.deepcopy(self.model)
+        visible = [name for node in exposed.graph.node for name in node.output if name in names]
+        hidden = set(visible) - {value.name for value in exposed.graph.output}
+        exposed.graph.output.extend(map(helper.make_empty_tensor_value_info, hidden))
+        return zip(visible, self._evaluate(exposed, inputs, visible) if visible else [], strict=True)
+
+    def _evaluate(self, model: onnx.ModelProto, inputs: Sequence[Array], names: list[str]) -> list[Array]:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        types = {value.name: helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type) for value in self.inputs}
+        feeds = {name: x.astype(kind) for (name, kind), x in zip(types.items(), inputs, strict=True)}
+        try:
+            session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+            if not self.single:
+                return [x.astype(np.float32) for x in session.run(names, feeds)]
+            rows = [session.run(names, {k: x[i : i + 1] for k, x in feeds.items()}) for i in range(len(inputs[0]))]
+        except Exception as error:  # its errors have no common base
+            raise ExportError(f"ONNX Runtime can't run {self.path}: {error}") from error
+        return [np.concatenate(np.atleast_1d(*parts), dtype=np.float32) for parts in zip(*rows, strict=True)]
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _origin(node: onnx.NodeProto) -> Origin:
+    """PyTorch leaves a module's path in the names of its weights, and in a node's: /layer1/layer1.0/conv1/Conv."""
+    for name in node.input[1:2]:
+        if name.endswith(".weight"):
+            return Origin(name.removesuffix(".weight"))
+    if not node.name.startswith("/"):
+        return Origin(node.name or node.op_type.lower())
+    path: list[str] = []
+    for part in node.name.split("/")[1:-1]:
+        path[-1:] = [part] if path and part.startswith(path[-1] + ".") else [*path[-1:], part]
+    return Origin(".".join(path), node.op_type.lower(), leaf=bool(path))
+
+
+def _batch_axis_after_reshape(single: Shape, batched: Shape, target: Shape) -> int:
+    """Guesses which axis of a reshape holds the batch, from its input at a batch of 1 and at a larger one."""
+    axis = next(axis for axis, (a, b) in enumerate(zip(single, batched, strict=True)) if a != b)
+    outside = prod(single[:axis])
+    starts = [prod(target[:index]) for index in range(len(target))]
+    for start in (outside, outside * single[axis]):
+        for index, size in enumerate(target[:-1]):
+            if (starts[index], size) == (start, 1):
+                return index
+    return max((index for index, start in enumerate(starts[:-1]) if start <= outside and target[index] > 1), default=0)
+
+
+class _Converter:
+    """Walks the nodes. Those with constant inputs are run by ONNX's own evaluator; the others become layers."""
+
+    def __init__(self, source: OnnxFrontEnd) -> None:
+        self.source = source
+        self.graph = Graph()
+        self.missing = MissingOperations()
+        self.values: dict[str, Any] = {"": None, **source.constants}
+
+    def convert(self, shapes: Sequence[Shape]) -> Graph:
+        for value, shape in zip(self.source.inputs, shapes, strict=True):
+            self.values[value.name] = View.of(self.graph.add_input(value.name, shape))
+        outputs = self._walk(self.source.model.graph)
+        if any(isinstance(output, NanTest) for output in outputs):
+            self.missing.add("IsNaN", Unsupported(), "")
+        self.missing.report()
+        return finish(self.graph, outputs)
+
+    def _read(self, names: Sequence[str]) -> list[Any]:
+        if absent := [name for name in names if name not in self.values]:
+            raise ExportError(f'{self.source.path}: "{absent[0]}" is read before any node gives it')
+        return [self.values[name] for name in names]
+
+    def _walk(self, graph: onnx.GraphProto) -> list[Any]:
+        for node in graph.node:
+            origin = self.graph.origin = _origin(node)
+            try:
+                results = self._evaluate(node, self._read(node.input))
+                if any(node.output[len(results) :]):
+                    raise Unsupported("its indices, mask or training statistics")
+            except Unsupported as error:
+                self.missing.add(".".join(filter(None, (node.domain, node.op_type))), error, origin.module)
+                results = [_UNKNOWN] * len(node.output)
+            except (ValueError, IndexError, ShapeError) as error:
+                raise ShapeError(f'{node.op_type} "{origin.module}" doesn\'t fit its inputs: {error}') from error
+            for name, result in zip(node.output, results, strict=False):
+                if name:
+                    self.values[name] = settle(self.graph, result, name)
+        return self._read([value.name for value in graph.output])
+
+    def _evaluate(self, node: onnx.NodeProto, args: list[Any]) -> list[Any]:
+        attrs = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+        if node.domain not in ("", "ai.onnx") or node.op_type.startswith("Random"):
+            raise Unsupported
+        if node.op_type == "Constant" and "value" in attrs:
+            return [attrs["value"]]
+        if node.op_type == "If" and isinstance(args[0], np.ndarray):
+            branch = attrs["then_branch" if args[0].item() else "else_branch"]
+            self.values.update({tensor.name: numpy_helper.to_array(tensor) for tensor in branch.initializer})
+            return self._walk(branch)
+        if all(x is None or isinstance(x, np.ndarray | list) for x in args) and node.op_type not in ("Loop", "Scan"):
+            return self._fold(node, args)
+        if any(x is _UNKNOWN for x in args) and node.op_type == "If":
+            return [_UNKNOWN] * len(node.output)
+        operation = operation_for(node.op_type, self.source.opset)
+        if any(x is _UNKNOWN for x in args):
+            return [_UNKNOWN] * len(node.output)
+        if any(isinstance(x, NanTest) for x in args) and node.op_type != "Where":
+            raise Unsupported("on the result of IsNaN")
+        if node.op_type == "Split" and not any(x is not None for x in args[1:]) and "split" not in attrs:
+            attrs["num_outputs"] = len(node.output)
+        if node.output[0] in self.source.single and self.graph.batch > 1:
+            args = self._rebatched(node, args)
+        try:
+            inspect.signature(operation).bind(self.graph, *args, **attrs)
+        except TypeError as error:
+            raise Unsupported(str(error)) from None
+        results = operation(self.graph, *args, **attrs)
+        return results if isinstance(results, list) else [results]
+
+    def _fold(self, node: onnx.NodeProto, args: list[Any]) -> list[Any]:
+        if node.op_type == "Identity":
+            return args
+        feeds = {name: x for name, x in zip(node.input, args, strict=True) if name}
+        described = ([helper.make_empty_tensor_value_info(name) for name in names] for names in (feeds, node.output))
+        try:
+            evaluator = ReferenceEvaluator(helper.make_graph([node], "", *described), {"": self.source.opset})
+            results: Any = evaluator.run(None, feeds)
+        except NotImplementedError:
+            raise Unsupported from None
+        except (RuntimeError, TypeError) as error:
+            raise ShapeError(str(error.__cause__ or error)) from error
+        return [x if isinstance(x, list) else np.asarray(x) for x in results]
+
+    def _rebatched(self, node: onnx.NodeProto, args: list[Any]) -> list[Any]:
+        """Puts the batch into those constants in which the file has written it as 1."""
+        single, batch = self.source.single[node.output[0]], self.graph.batch
+        if node.op_type == "Reshape" and args[0].shape != (before := self.source.single[node.input[0]]):
+            axis = _batch_axis_after_reshape(before, args[0].shape, single)
+            return [args[0], np.array(replaced(single, axis, single[axis] * batch))]
+        if node.op_type == "Concat" and all(len(x) == 1 for x in args if isinstance(x, np.ndarray)):
+            return [np.broadcast_to(x, (batch, *x.shape[1:])) if isinstance(x, np.ndarray) else x for x in args]
+        if node.op_type == "Resize" and len(args) == 4 and args[3] is not None and len(args[3]) == args[0].ndim:
+            return [*args[:3], np.array([args[0].shape[0], *args[3][1:]])]
+        return args

@@ -1,0 +1,252 @@
+"""ONNX's operators. Each takes the graph, then the node's inputs in order and its attributes by name.
+
+What an old opset gives as an attribute and a new one as an input is one parameter.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from math import prod
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from . import onnx_windows as windows
+from . import ops, views
+from .errors import Unsupported
+from .graph import Graph
+from .onnx_attention import attention
+from .ops import activation, binary, fixed, integers
+from .views import Value, View, reshape, take
+
+FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+
+
+@dataclass
+class NanTest:
+    """PyTorch guards attention with Where(IsNaN(p), 0, p), for rows that a mask hides entirely."""
+
+    tested: View
+
+
+def _where(graph: Graph, condition: Any, a: Value, b: Value) -> Value:
+    if not isinstance(condition, NanTest):
+        return ops.where(graph, condition, a, b)
+    if b is not condition.tested or condition.tested.base.type != "softmax":
+        raise Unsupported("on the result of IsNaN")
+    return b
+
+
+def _unary(function: str, graph: Graph, x: Value) -> Value:
+    return activation(graph, x, function)
+
+
+def _fold_inputs(kind: str, graph: Graph, *inputs: Value) -> Value:
+    return reduce(partial(binary, graph, kind), inputs)
+
+
+def _cast(graph: Graph, x: Value, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    if to not in FLOAT_TYPES:
+        raise Unsupported(f"to {TensorProto.DataType.Name(to).lower()}")
+    return x
+
+
+def _cast_like(graph: Graph, x: Value, like: Value, **_: Any) -> Value:
+    if not isinstance(like, View) and like.dtype.kind != "f":
+        raise Unsupported(f"to {like.dtype}")
+    return x if isinstance(x, View) else x.astype(np.float32)
+
+
+def _dropout(graph: Graph, x: Value, ratio: Any = 0.5, training_mode: Any = False, seed: int = 0) -> list[Value]:
+    if fixed(training_mode, "the mode") and (ratio is None or fixed(ratio, "the ratio")):
+        raise Unsupported("training mode")
+    return [x, np.ones(x.shape, bool)]
+
+
+def _gemm(
+    graph: Graph, a: Value, b: Value, c: Any = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+) -> Value:
+    a, b = (views.swap(x, 0, 1) if transposed else x for x, transposed in ((a, transA), (b, transB)))
+    product = ops.matmul(graph, a, ops.scaled(graph, b, alpha))
+    return product if c is None else binary(graph, "add", product, ops.scaled(graph, c, beta))
+
+
+# ---------------------------------------------------------------- statistics
+
+
+def _batch_norm(
+    graph: Graph, x: Value, *statistics: Value, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+) -> Value:
+    if training_mode:
+        raise Unsupported("training mode")
+    names = ("weight", "bias", "running_mean", "running_var")
+    return ops.batch_norm(graph, x, epsilon, **dict(zip(names, statistics, strict=True)))
+
+
+def _layer_norm(
+    graph: Graph, x: Value, scale: Value, bias: Any = None, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Value]:
+    axes = range(axis % x.ndim, x.ndim)
+    spread = activation(graph, binary(graph, "add", ops.variance(graph, x, axes, 0, True), epsilon), "rsqrt")
+    mean = ops.reduce(graph, x, "mean", axes, True)
+    return [ops.layer_norm(graph, x, len(axes), epsilon, scale, bias), mean, spread]
+
+
+def _group_norm(
+    graph: Graph, x: Value, scale: Value, bias: Value, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    # Before opset 21 there was one value for each group.
+    scale, bias = (np.repeat(fixed(v, "a weight"), x.shape[1] // v.shape[0]) for v in (scale, bias))
+    return ops.group_norm(graph, x, num_groups, epsilon, scale, bias)
+
+
+def _lrn(graph: Graph, x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Value:
+    if size % 2 == 0:
+        raise Unsupported("an even size")
+    return ops.apply(graph, "lrn", x, size=size, alpha=alpha, beta=beta, k=bias)
+
+
+def _unit_norm(graph: Graph, x: Value, axis: int = -1, p: int = 2) -> Value:
+    length = ops.reduce(graph, x, f"l{p}", [axis], True)
+    return binary(graph, "div", x, ops.clip(graph, length, float(np.finfo(np.float32).tiny), None))
+
+
+def _standardise(graph: Graph, x: Value, axes: Any = (0, 2, 3)) -> Value:
+    deviation = binary(graph, "add", activation(graph, ops.variance(graph, x, axes, 0, True), "sqrt"), 1e-9)
+    return binary(graph, "div", binary(graph, "sub", x, ops.reduce(graph, x, "mean", axes, True)), deviation)
+
+
+def _reduce(
+    function: str, graph: Graph, x: Value, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Value:
+    if noop_with_empty_axes and not integers(axes):
+        return ops.reduce(graph, views.unsqueeze(graph, x, [0]), function, [0], False)
+    return ops.reduce(graph, x, function, integers(axes), bool(keepdims))
+
+
+def _softmax(log: bool, graph: Graph, x: Value, axis: int = -1) -> Value:
+    return ops.softmax(graph, x, axis, log)
+
+
+def _old_softmax(log: bool, graph: Graph, x: Value, axis: int = 1) -> Value:
+    """Before opset 13, it took all the axes from `axis` on as one."""
+    return reshape(graph, ops.softmax(graph, reshape(graph, x, (*x.shape[:axis], -1)), -1, log), x.shape)
+
+
+# ---------------------------------------------------------------- moving elements
+
+
+def _reshape(graph: Graph, x: Value, shape: Value, allowzero: int = 0) -> Value:
+    return reshape(graph, x, [size if size or allowzero else x.shape[i] for i, size in enumerate(integers(shape))])
+
+
+def _slice(graph: Graph, x: Value, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Value:
+    starts, ends = integers(starts), integers(ends)
+    axes, steps = integers(axes) or range(len(starts)), integers(steps) or [1] * len(starts)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        x = take(graph, x, axis, slice(max(start, -x.shape[axis]), end, step))
+    return x
+
+
+def _split(graph: Graph, x: Value, split: Any = None, axis: int = 0, num_outputs: int = 1) -> list[Value]:
+    return ops.split(graph, x, axis, integers(split) or -(-x.shape[axis] // num_outputs))
+
+
+def _pad(graph: Graph, x: Value, pads: Any, value: Any = None, axes: Any = None, mode: str = "constant") -> Value:
+    sides = np.zeros((2, x.ndim), int)
+    sides[:, integers(axes) or slice(None)] = np.reshape(integers(pads), (2, -1))
+    filler = 0 if value is None else np.asarray(fixed(value, "a value")).item()
+    return ops.pad(graph, x, sides[0].tolist(), sides[1].tolist(), mode, filler)
+
+
+def _depth_to_space(graph: Graph, x: Value, blocksize: int, mode: str = "DCR") -> Value:
+    if mode == "DCR":
+        x = reshape(graph, views.swap(reshape(graph, x, (x.shape[0], blocksize**2, -1, *x.shape[2:])), 1, 2), x.shape)
+    return ops.apply(graph, "pixel_shuffle", x, factor=blocksize)
+
+
+_UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Mish Neg Reciprocal Relu Round Sigmoid
+    Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"""
+_REDUCTIONS = "l1 l2 log_sum log_sum_exp max mean min prod sum sum_square"
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: partial(_unary, name.lower()) for name in _UNARY.split()},
+    "HardSwish": partial(_unary, "hard_swish"),
+    "Celu": lambda g, x, alpha=1: activation(g, x, "celu", alpha=alpha),
+    "Elu": lambda g, x, alpha=1: activation(g, x, "elu", alpha=alpha),
+    "Gelu": lambda g, x, approximate="none": activation(g, x, "gelu_tanh" if approximate == "tanh" else "gelu"),
+    "HardSigmoid": lambda g, x, alpha=0.2, beta=0.5: activation(g, x, "hard_sigmoid", alpha=alpha, beta=beta),
+    "LeakyRelu": lambda g, x, alpha=0.01: activation(g, x, "leaky_relu", alpha=alpha),
+    "Selu": lambda g, x, alpha=1.67326324, gamma=1.05070099: activation(g, x, "selu", alpha=alpha, beta=gamma),
+    "Shrink": lambda g, x, lambd=0.5, bias=0: activation(g, x, "shrink", alpha=lambd, beta=bias),
+    "Swish": lambda g, x, alpha=1: binary(g, "mul", x, activation(g, ops.scaled(g, x, alpha), "sigmoid")),
+    "ThresholdedRelu": lambda g, x, alpha=1: activation(g, x, "threshold", alpha=alpha, beta=0),
+    "Clip": lambda g, x, min=None, max=None: ops.clip(g, x, min, max),
+    "PRelu": ops.prelu,
+    **{name: partial(_fold_inputs, name.lower()) for name in ("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max")},
+    "Sum": partial(_fold_inputs, "add"),
+    "Mean": lambda g, *inputs: ops.scaled(g, _fold_inputs("add", g, *inputs), 1 / len(inputs)),
+    "IsNaN": lambda g, x: NanTest(x),
+    "Where": _where,
+    # Products and windows.
+    "Gemm": _gemm,
+    "MatMul": ops.matmul,
+    "Einsum": lambda g, *inputs, equation: ops.einsum(g, equation, inputs),
+    "Attention": attention,
+    "Conv": windows.conv,
+    "ConvTranspose": windows.conv_transpose,
+    "MaxPool": partial(windows.pool, "max"),
+    "AveragePool": partial(windows.pool, "average"),
+    "LpPool": windows.norm_pool,
+    "GlobalAveragePool": lambda g, x: ops.reduce(g, x, "mean", range(2, x.ndim), True),
+    "GlobalMaxPool": lambda g, x: ops.reduce(g, x, "max", range(2, x.ndim), True),
+    "Resize": windows.resize,
+    "Upsample": windows.upsample,
+    # Statistics.
+    "BatchNormalization": _batch_norm,
+    "GroupNormalization": _group_norm,
+    "InstanceNormalization": lambda g, x, scale, bias, epsilon=1e-5: _group_norm(g, x, scale, bias, x.shape[1], epsilon),
+    "LayerNormalization": _layer_norm,
+    "RMSNormalization": lambda g, x, scale, axis=-1, epsilon=1e-5, stash_type=1: ops.rms_norm(g, x, x.ndim - axis % x.ndim, epsilon, scale),
+    "LRN": _lrn,
+    "LpNormalization": _unit_norm,
+    "MeanVarianceNormalization": _standardise,
+    "Softmax": partial(_softmax, False),
+    "LogSoftmax": partial(_softmax, True),
+    **{"Reduce" + name.title().replace("_", ""): partial(_reduce, name) for name in _REDUCTIONS.split()},
+    # Moving elements.
+    "Identity": lambda g, x: x,
+    "Dropout": _dropout,
+    "Cast": _cast,
+    "CastLike": _cast_like,
+    "Shape": lambda g, x, start=0, end=None: np.array(x.shape[start:end], np.int64),
+    "Size": lambda g, x: np.array(prod(x.shape), np.int64),
+    "Reshape": _reshape,
+    "Flatten": lambda g, x, axis=1: reshape(g, x, (prod(x.shape[:axis]), -1)),
+    "Squeeze": lambda g, x, axes=None: views.squeeze(g, x, integers(axes) or None),
+    "Unsqueeze": lambda g, x, axes: views.unsqueeze(g, x, integers(axes)),
+    "Transpose": lambda g, x, perm=None: views.permute(x, perm or range(x.ndim)[::-1]),
+    "Expand": lambda g, x, shape: ops.expand(g, x, integers(shape)),
+    "Tile": lambda g, x, repeats: ops.tile(g, x, integers(repeats)),
+    "Slice": _slice,
+    "Split": _split,
+    "Gather": lambda g, x, indices, axis=0: ops.gather(g, x, axis, indices),
+    "Concat": lambda g, *inputs, axis: ops.concat(g, inputs, axis),
+    "Pad": _pad,
+    "DepthToSpace": _depth_to_space,
+    "SpaceToDepth": lambda g, x, blocksize, mode="DCR": ops.space_to_depth(g, x, blocksize, mode == "CRD"),
+}
+
+# Operators whose meaning changed: the opset that changed it, and what they meant before.
+_EARLIER: dict[str, tuple[int, Callable[..., Any]]] = {
+    "Softmax": (13, partial(_old_softmax, False)),
+    "LogSoftmax": (13, partial(_old_softmax, True)),
+    "Resize": (11, windows.upsample),
+}
+
+
+def operation_for(name: str, opset: int) -> Callable[..., Any]:
+    if name not in OPERATIONS:
+        raise Unsupported
+    return _EARLIER[name][1] if name in _EARLIER and opset < _EARLIER[name][0] else OPERATIONS[name]
