@@ -88,8 +88,10 @@ INLINE void compute_strip(const ci_strip *s, bool columnwise) {
     _Static_assert(ROWS == 6 || ROWS == 7, "each number of rows has a branch");
     if (s->rows == ROWS)
         compute_rows(s, ROWS, columnwise);
-    else if (ROWS > 6 && s->rows == 6)
+#if ROWS > 6
+    else if (s->rows == 6)
         compute_rows(s, 6, columnwise);
+#endif
     else if (s->rows == 5)
         compute_rows(s, 5, columnwise);
     else if (s->rows == 4)
@@ -111,7 +113,7 @@ static TARGET void multiply_columnwise(const ci_strip *strip) { compute_strip(st
 /* ---------------------------------------------------------------- reductions */
 
 /* The larger one passes a NaN on from either side. */
-INLINE vector combine(vector a, vector b, bool largest) { return largest ? choose(a != a, a, larger(a, b)) : a + b; }
+INLINE vector combine(vector a, vector b, bool largest) { return largest ? choose(a >= -INFINITY, larger(a, b), a) : a + b; }
 
 /* Each row is reduced by itself first, which keeps long sums accurate and memory accesses in order. */
 INLINE void pool_rows(float *output, ci_patch p, bool largest, float scale) {

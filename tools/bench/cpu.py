@@ -16,8 +16,12 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import models
 import numpy as np
 import onnxruntime
+import torch
+import zoo
+from rows import STANDARD_SIZE
 
 import cinfer
 
@@ -25,7 +29,6 @@ MOST_TIME_RATIO = 1.25
 MOST_ERROR = 1e-4
 SPARE_MEGABYTES = 30
 ROUNDS = 5
-SHAPE = (1, 3, 224, 224)
 
 # A child's peak memory starts from its parent's, so the command is run from an empty interpreter.
 PEAK_KIBIBYTES = """
@@ -36,26 +39,12 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 
 def export(name: str, stem: Path) -> None:
-    """Writes a torchvision model for both engines, with random weights under which the output depends on the input."""
-    import torch
-    import torchvision
-
-    torch.manual_seed(0)
-    model = torchvision.models.get_model(name)
-    example = torch.randn(SHAPE)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if not parameter.any():
-                parameter.normal_(std=0.02)
-        for module in model.modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                module.momentum = 1
-                module.bias.uniform_(0.5, 1)
-        if any(isinstance(module, torch.nn.BatchNorm2d) for module in model.modules()):
-            model(torch.randn(2, *SHAPE[1:]))
-    model.eval()
-    cinfer.export(model, stem.with_suffix(".json"), example)
-    with warnings.catch_warnings(action="ignore"):
+    """Writes a torchvision model with random weights for both engines."""
+    model = zoo.build(name, STANDARD_SIZE)
+    models.export(stem.parent, name, STANDARD_SIZE, model)
+    example = zoo.images(1, STANDARD_SIZE)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.onnx.export(model, (example,), stem.with_suffix(".onnx"), input_names=["input"], dynamo=False)
 
 
@@ -74,9 +63,9 @@ def median_milliseconds(engines: list[Callable[[], object]], seconds: float) -> 
 
 def compare(stem: Path, threads: int, seconds: float, infer: Path) -> bool:
     """Prints one row, and tells whether it meets the bounds."""
-    x = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
+    x = zoo.images(1, STANDARD_SIZE).numpy()
     np.save(stem.with_suffix(".npy"), x)
-    command = [infer, stem.with_suffix(".json"), stem.with_suffix(".npy"), "--device", "cpu", "--threads", str(threads)]
+    command = [str(infer), f"{stem}.json", f"{stem}.npy", "--device", "cpu", "--threads", str(threads)]
     peak = int(subprocess.check_output([sys.executable, "-S", "-c", PEAK_KIBIBYTES, *command])) * 1024 / 1e6
     # Activations count against the spare megabytes, which makes the bound a little stricter than it need be.
     bound = 2 * stem.with_suffix(".safetensors").stat().st_size / 1e6 + SPARE_MEGABYTES
@@ -100,7 +89,7 @@ def main() -> int:
     parser.add_argument("models", nargs="*", default=["resnet50", "mobilenet_v2", "vit_b_16"], help="torchvision's")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, 2, len(os.sched_getaffinity(0))}))
     parser.add_argument("--seconds", type=float, default=2, help="of timing, for each engine in each row")
-    parser.add_argument("--infer", type=Path, default=Path("build/infer"), help="the command, for peak memory")
+    parser.add_argument("--infer", type=Path, default=models.ROOT / "build/infer", help="the command, for peak memory")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the exported models between runs")
     arguments = parser.parse_args()
 
