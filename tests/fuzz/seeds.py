@@ -42,7 +42,15 @@ TASKS = [
     {},
     {"task": "classify", "scores": "sigmoid"},
     {"task": "segment", "labels": ["a", "b", "c"]},
-    {"task": "detect", "head": "yolo", "threshold": 0.0, "iou": 0.5, "max_boxes": 9, "box": "xyxy", "labels": ["a", "b"]},
+    {
+        "task": "detect",
+        "head": "yolo",
+        "threshold": 0.0,
+        "iou": 0.5,
+        "max_boxes": 9,
+        "box": "xyxy",
+        "labels": ["a", "b"],
+    },
 ]
 
 
