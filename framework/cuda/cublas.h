@@ -29,7 +29,7 @@
 
 /* Valid once ci_cublas_open has succeeded. */
 extern struct ci_cublas_functions {
-#define CI_POINTER(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses): declares a field
+#define CI_POINTER(name) __typeof__(name) *name;
     CI_CUBLAS_FUNCTIONS(CI_POINTER)
 #undef CI_POINTER
 } ci_cublas;

@@ -36,7 +36,7 @@
 
 /* Valid once ci_cudnn_open has succeeded. */
 extern struct ci_cudnn_functions {
-#define CI_POINTER(name) __typeof__(name) *name; // NOLINT(bugprone-macro-parentheses): declares a field
+#define CI_POINTER(name) __typeof__(name) *name;
     CI_CUDNN_FUNCTIONS(CI_POINTER)
 #undef CI_POINTER
 } ci_cudnn;
