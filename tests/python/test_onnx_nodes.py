@@ -68,9 +68,7 @@ def outcome(case, folder, device):
     except (cinfer.ExportError, cinfer.Error) as error:
         return f"refused: {error}"
     for ours, expected in zip(got if isinstance(got, tuple) else [got], case.data_sets[0][1], strict=True):
-        # An absolute term, as sums that cancel depend on their order.
-        slack = max(case.atol, 1e-6 * np.abs(expected[np.isfinite(expected)]).max(initial=0))
-        if ours.shape != expected.shape or not np.allclose(ours, expected, case.rtol, slack, equal_nan=True):
+        if ours.shape != expected.shape or not np.allclose(ours, expected, case.rtol, case.atol, equal_nan=True):
             return "wrong"
     return "passed"
 

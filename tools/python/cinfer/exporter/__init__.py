@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+import cinfer
+
 from .check import fp16_obstacle, self_check
 from .errors import ExportError
 from .generalise import General, generalise
@@ -89,8 +91,11 @@ def export(
             draft = Path(folder, path.name)
             write_weights(draft.with_suffix(".safetensors"), tensors, weights == "fp16")
             write_model(draft, document)
-            if check:
-                self_check(source, general, draft, weights == "fp16")
+            try:
+                if check:
+                    self_check(source, general, draft, weights == "fp16")
+            except cinfer.Error as error:
+                raise ExportError(str(error).replace(str(draft), str(path))) from None
             _publish(draft, path)
         for notice in filter(None, (general.notice, obstacle and f"the precision is fp32, because {obstacle}")):
             _log.warning("%s: %s", path, notice)
@@ -121,9 +126,11 @@ def _arrays(example: Any) -> list[Array]:
     for x in given:
         if hasattr(x, "detach"):
             x = (x.float() if x.is_floating_point() else x).detach().cpu().numpy()
-        if not isinstance(x, np.ndarray) or x.dtype.kind != "f" or not x.size:
-            kind = f"{x.dtype} {list(x.shape)}" if isinstance(x, np.ndarray) else type(x).__name__
-            raise ExportError(f"an example must be a floating-point tensor or array with values, not {kind}")
+        if not isinstance(x, np.ndarray) or x.dtype.kind != "f":
+            kind = getattr(x, "dtype", type(x).__name__)
+            raise ExportError(f"an example must be a floating-point tensor or array, not {kind}")
+        if not x.size:
+            raise ExportError(f"an example is an empty tensor, of shape {list(x.shape)}")
         arrays.append(x.astype(np.float32))
     return arrays
 

@@ -68,7 +68,7 @@ class Graph:
         """Appends a layer. Weights that are None are left out, and equal views of one layer are made once."""
         shape = result_shape(kind, attrs, [layer.shape for layer in inputs])
         if len(shape) > MAX_RANK or 0 in shape:
-            raise Unsupported(f"a result of shape {list(shape)}")
+            raise Unsupported("an empty tensor" if 0 in shape else f"more than {MAX_RANK} axes")
         present = {key: np.asarray(value, np.float32) for key, value in (weights or {}).items() if value is not None}
         layer = Layer(kind, inputs, attrs, present, shape, self.origin)
         if kind in VIEW_TYPES:

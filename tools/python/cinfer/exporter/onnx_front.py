@@ -187,7 +187,7 @@ class _Converter:
             try:
                 results = self._evaluate(node, self._read(node.input))
                 if any(node.output[len(results) :]):
-                    raise Unsupported("its indices, mask or training statistics")
+                    raise Unsupported("index outputs" if node.op_type == "MaxPool" else "training mode")
             except Unsupported as error:
                 self.missing.add(".".join(filter(None, (node.domain, node.op_type))), error, origin.module)
                 results = [_UNKNOWN] * len(node.output)

@@ -67,9 +67,9 @@ def _dropout(graph: Graph, x: Value, ratio: Any = 0.5, training_mode: Any = Fals
 def _gemm(
     graph: Graph, a: Value, b: Value, c: Any = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Value:
-    a, b = (views.swap(x, 0, 1) if transposed else x for x, transposed in ((a, transA), (b, transB)))
+    a, b = (views.swap(x, -1, -2) if transposed and x.ndim > 1 else x for x, transposed in ((a, transA), (b, transB)))
     product = ops.matmul(graph, a, ops.scaled(graph, b, alpha))
-    return product if c is None else binary(graph, "add", product, ops.scaled(graph, c, beta))
+    return product if c is None or beta == 0 else binary(graph, "add", product, ops.scaled(graph, c, beta))
 
 
 # ---------------------------------------------------------------- statistics

@@ -176,7 +176,7 @@ class _Converter:
             # Only the first result of such as max(dim) is given. The others are indices.
             for user in node.users:
                 if user.args[1] >= len(result) and user.users:  # type: ignore[operator]
-                    self.missing.add(name, Unsupported("its indices"), self._module(node))
+                    self.missing.add(name, Unsupported("index outputs"), self._module(node))
             return result + [self._stand_in(extra) for extra in node.meta["val"][len(result) :]]
         if isinstance(result, np.ndarray):
             return torch.tensor(result, dtype=torch.float32)

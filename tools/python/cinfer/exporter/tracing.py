@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .errors import ExportError, Unsupported
 from .graph import VIEW_TYPES, Array, Graph, Layer, Origin
 from .patterns import recognise
 from .shapes import Shape
@@ -44,7 +45,10 @@ def settle(graph: Graph, result: Any, name: str) -> Any:
 def finish(graph: Graph, outputs: Sequence[Value]) -> Graph:
     graph.origin = Origin("", "output")
     for output in outputs:
-        layer = layer_of(graph, output)
+        try:
+            layer = layer_of(graph, output)
+        except Unsupported as error:
+            raise ExportError(f"an output needs {error}") from None
         graph.outputs.append(graph.emit("copy", [layer]) if layer in graph.inputs + graph.outputs else layer)
     graph.prune()
     for layer in [layer for layer in graph.layers if layer.type == "attention"]:

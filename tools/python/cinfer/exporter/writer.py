@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
+from .errors import ExportError
 from .graph import Array, Graph, Layer
 
 FP16_MAX = float(np.finfo(np.float16).max)
@@ -80,7 +81,10 @@ def write_model(path: Path, model: dict[str, Any]) -> None:
     """Writes one line for each input, layer and output."""
 
     def text(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=lambda array: array.tolist())
+        try:
+            return json.dumps(value, ensure_ascii=False, allow_nan=False, default=lambda x: np.asarray(x, float).tolist())
+        except (TypeError, ValueError) as error:
+            raise ExportError(f"JSON can't hold {value}: {error}") from None
 
     def block(value: Any) -> str:
         return "[\n    " + ",\n    ".join(map(text, value)) + "\n  ]" if isinstance(value, list) else text(value)
