@@ -39,7 +39,7 @@ def small_vit():
     [
         ("resnet50", {"opset_version": 9, **OPEN}),
         ("mobilenet_v2", {"opset_version": 11}),
-        ("yolo", {"opset_version": 12}),
+        ("yolo", {"opset_version": 12, **OPEN_BATCH}),
         pytest.param("vit_b_32", {"opset_version": 17, **OPEN_BATCH}, marks=pytest.mark.slow),
         pytest.param("mobilenet_v2", DYNAMO, marks=pytest.mark.slow),
         pytest.param("convnext_tiny", {"opset_version": 13, **OPEN}, marks=pytest.mark.slow),
@@ -77,7 +77,7 @@ def test_resnet50_plans_to_the_same_kernels_either_way(infer, device, tmp_path):
         path, options = tmp_path / "model.json", {"precision": "fp16", "check": False}
         cinfer.export(source, path, zoo.images(1, 224), image={"resize": [224, 224]}, **options)
         info = subprocess.run([infer, "info", path, "--device", device, "--json"], check=True, capture_output=True)
-        plans.append([(step["kernel"], step["backend"]) for step in json.loads(info.stdout)["steps"]])
+        plans.append([(step["implementation"], step["variant"], step["shape"]) for step in json.loads(info.stdout)["steps"]])
     assert plans[0] == plans[1]
     assert 10 < len(plans[0]) < 60
 
@@ -95,7 +95,7 @@ def test_external_data_and_flags(tmp_path, capsys, photo):
     flags = "--task segment --resize 32,48 --filter bicubic --no-antialias --color bgr --mean 0.5 --std 0.2,0.3,0.4"
     assert main([str(source), str(path), *flags.split()]) == 0
     recipe = {"color": "bgr", "resize": [32, 48], "filter": "bicubic", "antialias": False}
-    assert model_file(path)["inputs"][0]["image"] == recipe | {"mean": [0.5], "std": [0.2, 0.3, 0.4]}
+    assert model_file(path)["inputs"][0]["image"] == recipe | {"mean": 0.5, "std": [0.2, 0.3, 0.4]}
     assert cinfer.load(path, "cpu")(photo).shape == (1, 3, 32, 48)
     (tmp_path / "unet.data").unlink()
     assert main([str(source), str(path), *flags.split()]) == 1

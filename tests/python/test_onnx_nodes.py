@@ -18,6 +18,8 @@ from cinfer.exporter.onnx_ops import OPERATIONS
 DATA_INPUTS = {"Attention": 3, "Where": 3} | dict.fromkeys(
     ["Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "Mean", "MatMul", "Einsum", "Concat"], 99
 )
+# No layer matches ScatterND: the exporter reads one use of it, an assignment to a slice.
+OPERATORS = OPERATIONS.keys() - {"ScatterND"}
 REFUSALS = Path(__file__).with_name("onnx_refusals.txt")
 
 
@@ -34,7 +36,7 @@ def cases():
     chosen = {}
     for case in generated:
         node, (inputs, outputs) = case.model.graph.node[0], case.data_sets[0]
-        if len(case.model.graph.node) == 1 and node.op_type in OPERATIONS and "_expanded" not in case.name:
+        if len(case.model.graph.node) == 1 and node.op_type in OPERATORS and "_expanded" not in case.name:
             data = inputs[node.op_type == "Where"]
             if is_float32(data) and is_float32(outputs[0]):
                 chosen[case.name.removeprefix("test_")] = case

@@ -34,9 +34,9 @@ def _size(text: str) -> int | list[int]:
     return sizes if len(sizes) == 2 else sizes[0]
 
 
-def _numbers(text: str) -> list[float]:
+def _numbers(text: str) -> float | list[float]:
     try:
-        return [float(number) for number in text.split(",")]
+        return [float(number) for number in text.split(",")] if "," in text else float(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers, such as 0.5,0.5,0.5") from None
 

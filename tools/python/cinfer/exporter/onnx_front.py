@@ -123,7 +123,7 @@ class OnnxFrontEnd:
             rows = [session.run(names, {k: x[i : i + 1] for k, x in feeds.items()}) for i in range(len(inputs[0]))]
         except Exception as error:  # its errors have no common base
             raise ExportError(f"ONNX Runtime can't run {self.path}: {error}") from error
-        return [np.concatenate(np.atleast_1d(*parts), dtype=np.float32) for parts in zip(*rows, strict=True)]
+        return [np.concatenate([*map(np.atleast_1d, parts)], dtype=np.float32) for parts in zip(*rows, strict=True)]
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:

@@ -160,6 +160,15 @@ def _pad(graph: Graph, x: Value, pads: Any, value: Any = None, axes: Any = None,
     return ops.pad(graph, x, sides[0].tolist(), sides[1].tolist(), mode, filler)
 
 
+def _scatter(graph: Graph, x: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
+    """Only as PyTorch writes an assignment to a slice."""
+    places = fixed(indices, "indices").reshape(-1, indices.shape[-1]) % x.shape[: indices.shape[-1]]
+    box = (places[-1] - places[0] + 1).clip(0).tolist()
+    if reduction != "none" or not np.array_equal(places - places[0], np.argwhere(np.ones(box))):
+        raise Unsupported("other than an assignment to a slice")
+    return ops.overwritten(graph, x, places[0].tolist(), reshape(graph, updates, (*box, *x.shape[len(box) :])))
+
+
 def _depth_to_space(graph: Graph, x: Value, blocksize: int, mode: str = "DCR") -> Value:
     if mode == "DCR":
         x = reshape(graph, views.swap(reshape(graph, x, (x.shape[0], blocksize**2, -1, *x.shape[2:])), 1, 2), x.shape)
@@ -233,6 +242,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Split": _split,
     "Gather": lambda g, x, indices, axis=0: ops.gather(g, x, axis, indices),
     "Concat": lambda g, *inputs, axis: ops.concat(g, inputs, axis),
+    "ScatterND": _scatter,
     "Pad": _pad,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": lambda g, x, blocksize, mode="DCR": ops.space_to_depth(g, x, blocksize, mode == "CRD"),

@@ -372,6 +372,16 @@ def gather(graph: Graph, x: Value, axis: int, indices: Value) -> Value:
     return reshape(graph, joined, (*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :]))
 
 
+def overwritten(graph: Graph, x: Value, corner: Sequence[int], part: Value) -> Value:
+    """`x` with `part`, of the same rank, in place of the box that starts at `corner`."""
+    axis = next((axis for axis in range(x.ndim) if part.shape[axis] != x.shape[axis]), None)
+    if axis is None:
+        return part
+    start, stop = corner[axis], corner[axis] + part.shape[axis]
+    before, inside, after = (take(graph, x, axis, slice(*ends)) for ends in ((0, start), (start, stop), (stop, None)))
+    return concat(graph, [before, overwritten(graph, inside, corner, part), after], axis)
+
+
 def repeat_each(graph: Graph, x: Value, axis: int, count: int) -> Value:
     axis %= x.ndim
     spread = unsqueeze(graph, x, [axis + 1])

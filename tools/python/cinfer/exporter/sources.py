@@ -118,7 +118,7 @@ def _confirm_recipe(recipe: dict[str, Any], processor: Any) -> None:
         layers = [{"name": "copy", "type": "copy"}]
         write_model(path, dict(format="cinfer", version=1, inputs=inputs, layers=layers, outputs=[{"layer": "copy"}]))
         got = cinfer.load(path, device="cpu")(encoded.getvalue())[0]
-    if got.shape != expected.shape or np.abs(got - expected).mean() * max(recipe["std"]) > 1 / 255:
+    if got.shape != expected.shape or np.abs(got - expected).mean() * np.max(recipe["std"]) > 1 / 255:
         raise ExportError(
             f"{type(processor).__name__} prepares images in a way of its own: give the recipe with --resize, --crop, "
             "--mean and --std"

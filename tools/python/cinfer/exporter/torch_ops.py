@@ -232,9 +232,7 @@ def _slice_scatter(
 ) -> Value:
     if step != 1:
         raise Unsupported("a step")
-    written = range(x.shape[dim])[start:end]
-    before, after = (take(graph, x, dim, kept) for kept in (slice(written.start), slice(written.stop, None)))
-    return ops.concat(graph, [before, part, after], dim)
+    return ops.overwritten(graph, x, [range(x.shape[dim])[start:end].start] * x.ndim, part)
 
 
 def _roll(graph: Graph, x: Value, shifts: Sizes, dims: Sizes = ()) -> Value:

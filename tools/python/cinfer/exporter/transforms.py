@@ -32,9 +32,10 @@ def _size(size: Any) -> int | list[int]:
     return sizes if len(sizes) == 2 else sizes[0]
 
 
-def _numbers(values: Any) -> list[float]:
-    """Without the noise that float32 adds to 0.485."""
-    return [float(f"{value:.7g}") for value in np.asarray(values).reshape(-1).tolist()]
+def _numbers(values: Any) -> float | list[float]:
+    """Without the noise that float32 adds to 0.485. One number serves every channel."""
+    numbers = [float(f"{value:.7g}") for value in np.ravel(values).tolist()]
+    return numbers if len(numbers) > 1 else numbers[0]
 
 
 def _steps(transform: Any) -> Iterator[Any]:
@@ -80,7 +81,7 @@ def read_transform(transform: Any) -> dict[str, Any]:
                 f"the transform's step {kind} has no equivalent in a recipe, at least with these settings or in this "
                 "place. A recipe is an optional Grayscale, Resize and CenterCrop, then ToTensor and Normalize"
             )
-    return {"mean": [0.0], "std": _numbers(1 / white)} | recipe
+    return {"mean": 0, "std": _numbers(1 / white)} | recipe
 
 
 def read_processor(processor: Any) -> dict[str, Any]:
