@@ -121,7 +121,11 @@ def test_fp16_is_the_default_where_values_fit(small, path):
 
 @pytest.mark.parametrize(
     ("weight", "scale", "reason"),
-    [(300, 300, 'value of "0" is 9e+04'), (7e4, 1e-3, 'weight of "0" reaches 7e+04'), (1e-6, 1, 'value of "0" is 1e-06')],
+    [
+        (300, 300, 'value of "0" is 9e+04'),
+        (7e4, 1e-3, 'weight of "0" reaches 7e+04'),
+        (1e-6, 1, 'value of "0" is 1e-06'),
+    ],
 )
 def test_values_near_fp16s_limits_make_fp32_the_default(path, caplog, weight, scale, reason):
     module = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Tanh())
@@ -235,8 +239,12 @@ TRANSFORMS = {
         [transforms.Resize(72), transforms.CenterCrop(63), transforms.ToTensor(), transforms.Normalize(**NORMALIZE)]
     ),
     "gray": lambda: transforms.Compose([transforms.Grayscale(), transforms.Resize((28, 30)), transforms.ToTensor()]),
-    "v2": lambda: v2.Compose([v2.Resize((40, 50)), v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize(**NORMALIZE)]),
-    "bytes": lambda: v2.Compose([v2.CenterCrop(32), v2.PILToTensor(), v2.ToDtype(torch.float32), v2.Normalize([9] * 3, [2] * 3)]),
+    "v2": lambda: v2.Compose(
+        [v2.Resize((40, 50)), v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize(**NORMALIZE)]
+    ),
+    "bytes": lambda: v2.Compose(
+        [v2.CenterCrop(32), v2.PILToTensor(), v2.ToDtype(torch.float32), v2.Normalize([9] * 3, [2] * 3)]
+    ),
     "preset": models.EfficientNet_B0_Weights.DEFAULT.transforms,
     "timm": timm_transform,
 }

@@ -127,7 +127,9 @@ def test_wrong_usage(path, capsys, arguments, status, words):
 
 
 def transformers_output(loader, name, photo, **options):
-    pixels = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")(Image.open(photo), return_tensors="pt", **options)
+    pixels = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")(
+        Image.open(photo), return_tensors="pt", **options
+    )
     module = loader.from_pretrained(name)
     with torch.no_grad():
         return module(**pixels), module.config
@@ -138,7 +140,9 @@ def folder(tmp_path):
     """A small multi-label ViT, as Transformers saves one."""
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
     labels = {"id2label": dict(enumerate(["indoor", "furry", "blurred"])), "problem_type": "multi_label_classification"}
-    module = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, patch_size=8, **sizes, **labels))
+    module = transformers.ViTForImageClassification(
+        transformers.ViTConfig(image_size=32, patch_size=8, **sizes, **labels)
+    )
     zoo.randomise(module, None).save_pretrained(tmp_path / "tuned")
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path / "tuned")
     return tmp_path / "tuned"
@@ -165,14 +169,18 @@ def test_a_checkpoint_over_a_folder_drops_its_labels(folder, path, tmp_path, run
 
 
 def test_a_processor_that_no_recipe_matches_is_refused(folder, path, capsys):
-    transformers.LevitImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}).save_pretrained(folder)
+    transformers.LevitImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}).save_pretrained(
+        folder
+    )
     assert export(f"hf:{folder}", path) == 1
     assert "give the recipe with --resize" in capsys.readouterr().err
     assert export(f"hf:{folder}", path, "--resize", 36, "--crop", 32) == 0
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["microsoft/resnet-50", pytest.param("google/vit-base-patch16-224", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["microsoft/resnet-50", pytest.param("google/vit-base-patch16-224", marks=pytest.mark.slow)]
+)
 def test_a_pretrained_classifier(name, path, photo, run):
     assert export(f"hf:{name}", path) == 0
     output, config = transformers_output(transformers.AutoModelForImageClassification, name, photo)

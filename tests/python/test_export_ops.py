@@ -66,7 +66,10 @@ CASES = {
     "activations": (Function(lambda x, *parts: torch.cat([part(x * 2) for part in parts], 1), *ACTIVATIONS), IMAGE),
     "arithmetic": (lambda x: (1 - x) * x.abs().sqrt() / (2 + x.sin()) + torch.add(x, x.exp(), alpha=2) ** 2, IMAGE),
     "broadcasts": (lambda x: torch.maximum(x, ramp(6, 1, 10)) - torch.min(x[:, :1], x[..., :1]) + 2**x, IMAGE),
-    "clamps": (lambda x: x.clamp(min=-0.3) + x.clamp(max=0.2) + x.clamp(ramp(10), ramp(10) + 1) + F.glu(x, 1)[:, :1], IMAGE),
+    "clamps": (
+        lambda x: x.clamp(min=-0.3) + x.clamp(max=0.2) + x.clamp(ramp(10), ramp(10) + 1) + F.glu(x, 1)[:, :1],
+        IMAGE,
+    ),
     "where": (lambda x: torch.where(ramp(8, 10) > 0, x, x.cos()).masked_fill(ramp(10) > 0.5, 3), IMAGE),
     "reductions": (lambda x: x.sum(1) + x.amax(1) + x.min(1)[0] + x.prod(1) + x.logsumexp(1) + x.norm(dim=1), IMAGE),
     "moments": (lambda x: F.normalize(x) + x.var((2, 3), keepdim=True) + x.std(1, False, True), IMAGE),
@@ -83,7 +86,10 @@ CASES = {
         TOKENS,
     ),
     "max_pool": (nn.MaxPool2d(3, 2, 1, (1, 2), ceil_mode=True), IMAGE),
-    "average_pools": (lambda x: F.avg_pool2d(x, 3, 2, 1, True, False)[..., :4, :5] + F.avg_pool2d(x, 2, divisor_override=3), IMAGE),
+    "average_pools": (
+        lambda x: F.avg_pool2d(x, 3, 2, 1, True, False)[..., :4, :5] + F.avg_pool2d(x, 2, divisor_override=3),
+        IMAGE,
+    ),
     "adaptive_pools": (lambda x: F.adaptive_avg_pool2d(x, (3, 4)) + F.adaptive_max_pool2d(x, (3, 4)), IMAGE),
     "norms": (
         nn.Sequential(
@@ -98,9 +104,15 @@ CASES = {
         for name, options in (("size", {"size": (13, 7)}), ("scale", {"scale_factor": 1.7}))
     },
     "resize_corners": (nn.Upsample(scale_factor=1.7, mode="bicubic", align_corners=True), IMAGE),
-    "pads": (lambda x: F.pad(F.pad(F.pad(x, [1, -2, 0, 3], value=2), [1] * 4, "replicate"), [2] * 4, "circular"), IMAGE),
+    "pads": (
+        lambda x: F.pad(F.pad(F.pad(x, [1, -2, 0, 3], value=2), [1] * 4, "replicate"), [2] * 4, "circular"),
+        IMAGE,
+    ),
     "shuffles": (nn.Sequential(nn.PixelUnshuffle(2), nn.ChannelShuffle(3), nn.PixelShuffle(2)), IMAGE),
-    "slices": (lambda x: torch.cat([x[..., ::2, 1::2], x[..., -4:, -6:-1], x.flip(1, 3).narrow(2, 1, 4)[..., 5:]], 1), IMAGE),
+    "slices": (
+        lambda x: torch.cat([x[..., ::2, 1::2], x[..., -4:, -6:-1], x.flip(1, 3).narrow(2, 1, 4)[..., 5:]], 1),
+        IMAGE,
+    ),
     "indices": (lambda x: x[:, [2, 1, 0, 3, 5]].roll((2, -3), (2, 3)).index_select(3, torch.tensor([1, 1, 4])), IMAGE),
     "parts": (lambda x: torch.stack([*x.chunk(2, 1), x.split([1, 3, 2], 1)[1]], -1).unbind(2)[3], IMAGE),
     "repeats": (lambda x: x.repeat(1, 2, 1, 2).repeat_interleave(2, 2) + x[:, :1, :1, :1].expand(-1, 12, 16, 1), IMAGE),
@@ -112,13 +124,20 @@ CASES = {
     "masked_attention": (lambda x: F.scaled_dot_product_attention(*[heads(x)] * 3, ramp(7, 7) > -0.5), TOKENS),
     "computed_mask": (lambda x: F.scaled_dot_product_attention(*[heads(x)] * 3, (x @ x.mT)[:, None]), TOKENS),
     "encoder": (nn.TransformerEncoderLayer(12, 3, 16, batch_first=True), TOKENS),
-    "attention_weights": (Function(lambda x, mha: mha(x, x, x)[1], nn.MultiheadAttention(12, 3, batch_first=True)), TOKENS),
+    "attention_weights": (
+        Function(lambda x, mha: mha(x, x, x)[1], nn.MultiheadAttention(12, 3, batch_first=True)),
+        TOKENS,
+    ),
     "input_as_output": (nn.Identity(), TOKENS),
 }
 # What is spelled out, and the layers that it must become, apart from views and constants.
 PATTERNS = {
     "gelu": (lambda x: 0.5 * x * (1 + torch.erf(x / math.sqrt(2))), IMAGE, ["gelu"]),
-    "gelu_tanh": (lambda x: x * 0.5 * (1 + torch.tanh(0.7978845608 * x * (1 + 0.044715 * x * x))), IMAGE, ["gelu_tanh"]),
+    "gelu_tanh": (
+        lambda x: x * 0.5 * (1 + torch.tanh(0.7978845608 * x * (1 + 0.044715 * x * x))),
+        IMAGE,
+        ["gelu_tanh"],
+    ),
     "silu": (lambda x: x.sigmoid() * x, IMAGE, ["silu"]),
     "not_silu": (lambda x: (1.001 * x).sigmoid() * x, IMAGE, ["mul", "sigmoid", "mul"]),
     "hard_swish": (lambda x: x * F.relu6(x + 3) / 6, IMAGE, ["hard_swish"]),

@@ -77,7 +77,9 @@ def test_resnet50_plans_to_the_same_kernels_either_way(infer, device, tmp_path):
         path, options = tmp_path / "model.json", {"precision": "fp16", "check": False}
         cinfer.export(source, path, zoo.images(1, 224), image={"resize": [224, 224]}, **options)
         info = subprocess.run([infer, "info", path, "--device", device, "--json"], check=True, capture_output=True)
-        plans.append([(step["implementation"], step["variant"], step["shape"]) for step in json.loads(info.stdout)["steps"]])
+        plans.append(
+            [(step["implementation"], step["variant"], step["shape"]) for step in json.loads(info.stdout)["steps"]]
+        )
     assert plans[0] == plans[1]
     assert 10 < len(plans[0]) < 60
 
@@ -130,7 +132,9 @@ def test_a_batch_of_one_stays_where_images_would_mix(tmp_path, caplog):
 def test_one_message_lists_every_missing_operator(tmp_path):
     body = "[first] a = Hardmax(x) b = Relu(a) [second] c = acme.Warp(b) [third] y = Hardmax(c)"
     with pytest.raises(cinfer.ExportError) as raised:
-        cinfer.export(write(tmp_path / "odd.onnx", f"(float[N, 4] x) => (float[N, 4] y) {{ {body} }}"), tmp_path / "odd.json")
+        cinfer.export(
+            write(tmp_path / "odd.onnx", f"(float[N, 4] x) => (float[N, 4] y) {{ {body} }}"), tmp_path / "odd.json"
+        )
     assert str(raised.value).splitlines()[1:] == ["  Hardmax in first, third", "  acme.Warp in second"]
 
 

@@ -232,9 +232,9 @@ class _Converter:
         if node.op_type == "Identity":
             return args
         feeds = {name: x for name, x in zip(node.input, args, strict=True) if name}
-        described = ([helper.make_empty_tensor_value_info(name) for name in names] for names in (feeds, node.output))
+        inputs, outputs = ([*map(helper.make_empty_tensor_value_info, names)] for names in (feeds, node.output))
         try:
-            evaluator = ReferenceEvaluator(helper.make_graph([node], "", *described), {"": self.source.opset})
+            evaluator = ReferenceEvaluator(helper.make_graph([node], "", inputs, outputs), {"": self.source.opset})
             results: Any = evaluator.run(None, feeds)
         except NotImplementedError:
             raise Unsupported from None

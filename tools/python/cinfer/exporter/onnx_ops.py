@@ -215,9 +215,13 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     # Statistics.
     "BatchNormalization": _batch_norm,
     "GroupNormalization": _group_norm,
-    "InstanceNormalization": lambda g, x, scale, bias, epsilon=1e-5: _group_norm(g, x, scale, bias, x.shape[1], epsilon),
+    "InstanceNormalization": lambda g, x, scale, bias, epsilon=1e-5: _group_norm(
+        g, x, scale, bias, x.shape[1], epsilon
+    ),
     "LayerNormalization": _layer_norm,
-    "RMSNormalization": lambda g, x, scale, axis=-1, epsilon=1e-5, stash_type=1: ops.rms_norm(g, x, x.ndim - axis % x.ndim, epsilon, scale),
+    "RMSNormalization": lambda g, x, scale, axis=-1, epsilon=1e-5, stash_type=1: ops.rms_norm(
+        g, x, x.ndim - axis % x.ndim, epsilon, scale
+    ),
     "LRN": _lrn,
     "LpNormalization": _unit_norm,
     "MeanVarianceNormalization": _standardise,

@@ -28,7 +28,8 @@ def _window(
 
 
 def conv(graph: Graph, x: Value, weight: Value, bias: Value | None = None, group: int = 1, **window: Any) -> Value:
-    return ops.conv(graph, x, weight, bias, group, **_window(**window | {"kernel_shape": weight.shape[2:]}))
+    window["kernel_shape"] = weight.shape[2:]
+    return ops.conv(graph, x, weight, bias, group, **_window(**window))
 
 
 def conv_transpose(
@@ -55,7 +56,13 @@ def conv_transpose(
 
 
 def pool(
-    mode: str, graph: Graph, x: Value, ceil_mode: int = 0, count_include_pad: int = 0, storage_order: int = 0, **window: Any
+    mode: str,
+    graph: Graph,
+    x: Value,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    storage_order: int = 0,
+    **window: Any,
 ) -> Value:
     attrs = _window(**window)
     if mode == "average":
@@ -74,7 +81,7 @@ def norm_pool(graph: Graph, x: Value, p: int = 2, ceil_mode: int = 0, **window: 
 def _resize_axes(graph: Graph, x: Value, wanted: dict[int, Any], by_size: bool, **attrs: Any) -> Value:
     """`wanted` holds a size or a scale for some axes. Any two may change, as in a channels-last image."""
     unchanged = list(x.shape) if by_size else [1] * x.ndim
-    target = [wanted.get(axis, same) for axis, same in enumerate(unchanged)]
+    target: list[Any] = [wanted.get(axis, same) for axis, same in enumerate(unchanged)]
     changed = [axis for axis in range(x.ndim) if target[axis] != unchanged[axis]]
     if len(changed) > 2 or x.ndim < 2:
         raise Unsupported(f"{len(changed)}-D")

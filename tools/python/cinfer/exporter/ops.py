@@ -241,7 +241,7 @@ def blind_rows(mask: Value) -> tuple[Value, Array | None]:
     """A query that may see no key gives zeros. Returns a mask without such rows, and the factor that clears them."""
     if isinstance(mask, View) or (seeing := (mask > -np.inf).any(-1, keepdims=True)).all():
         return mask, None
-    return np.where(seeing, mask, 0), seeing
+    return np.where(seeing, mask, 0), np.asarray(seeing)
 
 
 def attention(

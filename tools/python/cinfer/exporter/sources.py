@@ -39,7 +39,7 @@ class Request:
     check: bool = True
 
     @property
-    def classes(self) -> dict[str, int]:
+    def classes(self) -> dict[str, Any]:
         return {} if self.num_classes is None else {"num_classes": self.num_classes}
 
 
@@ -129,7 +129,7 @@ def _transformers_module(request: Request) -> Any:
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(request.name)
-    architecture = getattr(transformers, (config.architectures or [""])[0], None)
+    architecture: Any = getattr(transformers, (config.architectures or [""])[0], None)
     if architecture is None:
         raise ExportError(f"{request.name} is a {config.architectures}, which Transformers doesn't hold")
     state = read_checkpoint(request.checkpoint) if request.checkpoint else None

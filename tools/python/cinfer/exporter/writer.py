@@ -82,7 +82,9 @@ def write_model(path: Path, model: dict[str, Any]) -> None:
 
     def text(value: Any) -> str:
         try:
-            return json.dumps(value, ensure_ascii=False, allow_nan=False, default=lambda x: np.asarray(x, float).tolist())
+            return json.dumps(
+                value, ensure_ascii=False, allow_nan=False, default=lambda x: np.asarray(x, float).tolist()
+            )
         except (TypeError, ValueError) as error:
             raise ExportError(f"JSON can't hold {value}: {error}") from None
 
