@@ -23,16 +23,18 @@ LARGEST, SMALLEST = FP16_MAX / 8, 2.0**-14
 _ELEMENTS_A_RUN = 1 << 27
 
 
+def _input_like(example: Array, shape: Shape) -> Array:
+    """The example, repeated to fill the shape. Added rows are mirrored and fainter: different, yet still typical."""
+    x = example[np.ix_(*(np.arange(size) % given for size, given in zip(shape, example.shape, strict=True)))]
+    if x.ndim > 1:
+        x[len(example) :] = 0.75 * x[len(example) :, ..., ::-1]
+    if example.size > 1 and example.min() == example.max():  # a blank example would hide most faults
+        x += np.random.default_rng(0).random(shape, np.float32)
+    return np.asarray(x)
+
+
 def inputs_like(examples: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
-    """Inputs made of the examples' values. Rows past the example's own are shuffled, so that each is different."""
-    random = np.random.default_rng(0)
-    inputs = []
-    for example, shape in zip(examples, shapes, strict=True):
-        x = random.choice(example.reshape(-1), shape)
-        if shape[1:] == example.shape[1:] and shape:
-            x[: len(example)] = example[: len(x)]
-        inputs.append(x)
-    return inputs
+    return list(map(_input_like, examples, shapes))
 
 
 def _error(got: Array, expected: Array, batch: int) -> float:
