@@ -5,6 +5,10 @@ if(NOT CINFER_FUZZ)
 endif()
 
 target_compile_options(cinfer_objects PRIVATE -fsanitize=fuzzer-no-link)
+# The unrolled CPU kernels parse nothing, and take minutes to compile with more than ASan.
+file(GLOB kernels ${PROJECT_SOURCE_DIR}/framework/cpu/avx*.c ${PROJECT_SOURCE_DIR}/framework/cpu/portable.c)
+set_source_files_properties(${kernels} TARGET_DIRECTORY cinfer_objects PROPERTIES COMPILE_OPTIONS
+                            "-fno-sanitize=undefined,fuzzer-no-link;-g0")
 foreach(name model safetensors exif)
   add_executable(fuzz_${name} ${name}.c)
   target_link_libraries(fuzz_${name} PRIVATE cinfer_objects)
