@@ -242,6 +242,15 @@ def test_images_keep_their_own_sizes_where_the_recipe_does(tmp_path):
     assert not (tmp_path / "y.npy").exists()
 
 
+def test_a_fault_of_the_model_is_reported_once_and_a_small_image_alone(tmp_path):
+    paths = [paint(tmp_path / f"{i}.png", size=(side, side)) for i, side in enumerate([2, 5, 6])]
+    layers = [{"name": "pool", "type": "pool2d", "mode": "max", "kernel": 4}]
+    lines = infer(write_model(tmp_path, layers, image={}), *paths, "--json", status=1).lines
+    assert ["error" in line for line in lines] == [True, False, False]
+    outcome = infer(write_model(tmp_path, layers, image={"resize": [3, 3]}), *paths, "--batch", 1, status=1)
+    assert len(outcome.err.splitlines()) == 1 and '"pool"' in outcome.err
+
+
 def test_a_lone_bad_file_is_a_row_of_nan(tmp_path):
     infer(LENET, tmp_path / "missing.png", "--save", tmp_path / "y.npy", status=1)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), np.full((1, 10), np.nan))

@@ -177,6 +177,14 @@ void hide_progress(void) {
     }
 }
 
+void make_way_for_results(void) {
+    static int shares_terminal = -1;
+    if (shares_terminal < 0)
+        shares_terminal = isatty(STDOUT_FILENO);
+    if (shares_terminal)
+        hide_progress();
+}
+
 /* ---------------------------------------------------------------- ending */
 
 static atomic_int caught;

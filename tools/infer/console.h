@@ -32,6 +32,8 @@ char *formatted(const char *format, ...) PRINTF(1);
 /* Draws the bar if standard error is a terminal and the run is not a short one. `total` may still grow. */
 void show_progress(int64_t done, int64_t total, bool total_is_final);
 void hide_progress(void);
+/* Hides it only if standard output is a terminal too. */
+void make_way_for_results(void);
 
 /* From now on Ctrl-C and its kin only set a flag, which stop_if_asked reads. */
 void catch_signals(void);

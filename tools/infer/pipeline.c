@@ -12,6 +12,15 @@
 #define MEMORY_BUDGET ((size_t)1 << 30)
 enum { LANES_PER_GPU = 3, MAX_OPEN_TABLES = 4096, PATIENCE_MS = 100 };
 
+/* The unbatched items up to `end` that can run together, with the failed ones among them. */
+typedef struct {
+    const item *sample; /* a good one */
+    item *end;
+    int count;       /* of the good ones */
+    bool may_grow;   /* it is worth waiting for more */
+    bool needs_list; /* but they have yet to be listed */
+} run;
+
 struct pipeline {
     const arguments *args;
     const cinfer_model *model;
@@ -29,14 +38,15 @@ struct pipeline {
 
     item *items, **items_end; /* claimed and not yet delivered */
     item *unbatched;          /* the first of them that no lane has taken */
-    int in_flight, window;
+    run front;
+    int64_t in_flight, window;
     size_t bytes;
     int lane_count, batch_size;
 };
 
-static void start_thread(void *(*run)(void *), void *argument) {
+static void start_thread(void *(*body)(void *), void *argument) {
     pthread_t thread;
-    const int error = pthread_create(&thread, NULL, run, argument);
+    const int error = pthread_create(&thread, NULL, body, argument);
     if (error)
         die(EXIT_FAILED, "can't start a thread: %s", strerror(error));
     pthread_detach(thread);
@@ -86,27 +96,21 @@ static void *list(void *argument) {
 
 /* ---------------------------------------------------------------- batching */
 
-/* The items at the front that can run together, with the failed ones among them. */
-typedef struct {
-    const item *sample; /* the first good one */
-    item *end;
-    int count;       /* of the good ones */
-    bool may_grow;   /* it is worth waiting for more */
-    bool needs_list; /* but they have yet to be listed */
-} run;
+static void restart_front(pipeline *p) { p->front = (run){.end = p->unbatched}; }
 
-static run run_at_front(const pipeline *p) {
-    run r = {.end = p->unbatched};
-    for (; r.end && r.end->state == READY; r.end = r.end->next) {
-        if (r.end->error)
+/* Extends the run at the front over the items that have become ready. */
+static run run_at_front(pipeline *p) {
+    for (run *front = &p->front; front->end && front->end->state == READY; front->end = front->end->next) {
+        if (front->end->error)
             continue;
-        if (r.count == p->batch_size || (r.sample && !same_shape(r.sample, r.end)))
-            return r;
-        r.sample = r.sample ? r.sample : r.end;
-        r.count++;
+        if (front->count == p->batch_size || (front->sample && !same_shape(front->sample, front->end)))
+            return *front;
+        front->sample = front->end;
+        front->count++;
     }
     /* Once older items are delivered there is room for more, in the window and in memory. */
     const bool room_will_come = p->items != p->unbatched;
+    run r = p->front;
     if (r.end)
         r.may_grow = r.end->state == READING || room_will_come;
     else if (p->sources)
@@ -125,14 +129,13 @@ static void wake_a_lane(pipeline *p) {
 
 /* The window holds a batch for each lane, the next batch, and work for each decoder. */
 static void fit_window(pipeline *p, const cinfer_net *net) {
-    const item *first = p->unbatched;
-    while (first && first->state == READY && first->error)
-        first = first->next;
-    if (!first || first->state != READY)
-        return;
-    p->batch_size = batch_limit(p->args, p->model, net, first);
-    const int before = p->window;
-    p->window = (p->lane_count + 1) * p->batch_size + 2 * p->decoder_count;
+    const item *sample = run_at_front(p).sample;
+    const int size = sample ? batch_limit(p->args, p->model, net, sample) : p->batch_size;
+    if (size != p->batch_size)
+        restart_front(p);
+    p->batch_size = size;
+    const int64_t before = p->window;
+    p->window = (p->lane_count + 1) * (int64_t)size + 2 * p->decoder_count;
     if (p->window > before)
         pthread_cond_broadcast(&p->may_decode);
 }
@@ -184,6 +187,7 @@ static void *serve(void *argument) {
             else
                 items[count++] = it;
         p->unbatched = r.end;
+        restart_front(p);
         const bool more_waits = r.end || p->sources;
         wake_a_lane(p);
         pthread_mutex_unlock(&p->lock);
@@ -233,6 +237,7 @@ static item *claim(pipeline *p) {
     *p->items_end = it;
     p->items_end = &it->next;
     p->unbatched = p->unbatched ? p->unbatched : it;
+    p->front.end = p->front.end ? p->front.end : it;
     p->in_flight++;
     return it;
 }

@@ -27,7 +27,7 @@ static char *name_of(const item *it) {
 }
 
 static void begin(const arguments *args, const item *it) {
-    hide_progress();
+    make_way_for_results();
     if (args->json) {
         fputs("{\"input\": ", stdout);
         put_json_string(it->source->path);

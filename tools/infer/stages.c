@@ -108,12 +108,12 @@ static int fixed_batch(const cinfer_model *model) {
     return cinfer_model_input_shape(model, 0, shape) && shape[0] > 0 && shape[0] <= 1 << 24 ? (int)shape[0] : 0;
 }
 
-static bool takes_other_sizes(const cinfer_model *model) {
+/* Is this the one size that the model takes, or the one that its recipe aims at? If so, a failure is the model's. */
+static bool has_usual_size(const cinfer_model *model, const item *it) {
     int64_t shape[CINFER_MAX_RANK];
-    for (int axis = cinfer_model_input_shape(model, 0, shape) - 1; axis > 0; axis--)
-        if (shape[axis] < 0)
-            return true;
-    return false;
+    if (!it->image || cinfer_model_image_shape(model, NULL, shape) != CINFER_OK)
+        cinfer_model_input_shape(model, 0, shape);
+    return memcmp(shape + 1, it->shape + 1, (size_t)(it->rank - 1) * sizeof *shape) == 0;
 }
 
 int batch_limit(const arguments *args, const cinfer_model *model, const cinfer_net *net, const item *it) {
@@ -177,6 +177,6 @@ void run_items(const arguments *args, const cinfer_model *model, lane_net *on, i
             run_items(args, model, on, &items[i], 1);
         } else {
             items[i]->error = formatted("%s", cinfer_last_error());
-            items[i]->fatal = status == CINFER_ERROR_DEVICE || (!overflowed && !takes_other_sizes(model));
+            items[i]->fatal = status == CINFER_ERROR_DEVICE || (!overflowed && has_usual_size(model, items[i]));
         }
 }
