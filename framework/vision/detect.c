@@ -14,7 +14,8 @@ typedef struct {
     ci_decoding rules; /* without defaults */
     int64_t candidates, classes;
     int64_t logits; /* more than `classes` where the last means "no object" */
-    field box, objectness, scores;
+    field box, scores;
+    bool has_objectness; /* right after the box */
 } head;
 
 /* The next output, if it has a box for each of this one's rows. */
@@ -58,8 +59,8 @@ static cinfer_status read_yolo(const ci_row *row, head *h) {
         return ci_fail(CINFER_ERROR_FORMAT, "%lld values are too few for a box and its scores", (long long)values);
 
     h->box = axis ? (field){row->values, values, 1} : (field){row->values, 1, h->candidates};
-    h->objectness = h->scores = h->box;
-    h->objectness.first = objectness ? row->values + 4 * h->box.step : NULL;
+    h->has_objectness = objectness;
+    h->scores = h->box;
     h->scores.first += (values - h->classes) * h->box.step;
     return ci_check_labels(row, h->classes);
 }
@@ -99,12 +100,12 @@ static cinfer_status read_box(const head *h, const ci_placement *placement, int6
 static cinfer_status gather(const ci_row *row, const head *h, double *scores, ci_findings *findings) {
     for (int64_t i = 0; i < h->candidates; i++) {
         double objectness = 1;
-        if (h->objectness.first) {
+        if (h->has_objectness) {
             const ci_scores kind = h->rules.scores == CI_SCORES_NONE ? CI_SCORES_NONE : CI_SCORES_SIGMOID;
-            CI_TRY(ci_score(kind, h->objectness.first + i * h->objectness.candidate_step, 1, 1, &objectness));
+            CI_TRY(ci_score(kind, h->box.first + i * h->box.candidate_step + 4 * h->box.step, 1, 1, &objectness));
+            if (objectness <= h->rules.threshold)
+                continue;
         }
-        if (objectness <= h->rules.threshold && h->objectness.first)
-            continue;
         CI_TRY(ci_score(h->rules.scores, h->scores.first + i * h->scores.candidate_step, h->scores.step, h->logits,
                         scores));
         cinfer_finding best = {.score = -INFINITY};

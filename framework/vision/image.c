@@ -65,13 +65,12 @@ const char *cinfer_image_format(const void *bytes, size_t size) {
     return bytes ? format_of((ci_bytes){bytes, size}).name : NULL;
 }
 
-static cinfer_status check_format(ci_bytes file) {
-    const format found = format_of(file);
+static cinfer_status check_format(ci_bytes file, format found) {
     if (!file.size)
         return ci_fail(CINFER_ERROR_FORMAT, "the file is empty");
     if (!found.name)
         return ci_fail(CINFER_ERROR_FORMAT, "not a JPEG, PNG, WebP, BMP, GIF or PNM image");
-    if (!found.header)
+    if (!found.header || !found.decode)
         return ci_fail(CINFER_ERROR_UNSUPPORTED, "%s images are not supported; convert it to JPEG or PNG", found.name);
     return CINFER_OK;
 }
@@ -91,11 +90,10 @@ static cinfer_status check_file_size(size_t size) {
     return CINFER_OK;
 }
 
-static cinfer_status read_header(ci_bytes file, ci_image_header *header) {
+static cinfer_status read_header(ci_bytes file, format found, ci_image_header *header) {
     *header = (ci_image_header){0};
     CI_TRY(check_file_size(file.size));
-    CI_TRY(check_format(file));
-    const format found = format_of(file);
+    CI_TRY(check_format(file, found));
     cinfer_status status = found.header(file, header);
     if (status == CINFER_OK)
         status = check_size(header->width, header->height, CINFER_ERROR_FORMAT);
@@ -111,7 +109,8 @@ cinfer_status cinfer_image_measure(const void *bytes, size_t size, int *width, i
     if (!bytes || !width || !height)
         return ci_fail(CINFER_ERROR_ARGUMENT, "the bytes, the width or the height is null");
     ci_image_header header;
-    CI_TRY(read_header((ci_bytes){bytes, size}, &header));
+    const ci_bytes file = {bytes, size};
+    CI_TRY(read_header(file, format_of(file), &header));
     *width = (int)header.width;
     *height = (int)header.height;
     return CINFER_OK;
@@ -142,8 +141,8 @@ cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image *
         return ci_fail(CINFER_ERROR_ARGUMENT, "the bytes or the image is null");
     const ci_bytes file = {bytes, size};
     ci_image_header header;
-    CI_TRY(read_header(file, &header));
     const format found = format_of(file);
+    CI_TRY(read_header(file, found, &header));
     cinfer_image made = {(int)header.width, (int)header.height, header.channels, ci_exif_orientation(header.exif)};
     const cinfer_status status = found.decode(file, &header, &made);
     if (status != CINFER_OK)
@@ -153,9 +152,9 @@ cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image *
 
 static cinfer_status load(const ci_source *source, cinfer_image **image) {
     uint8_t start[32];
-    const size_t start_size = source->size < sizeof start ? source->size : sizeof start;
-    CI_TRY(ci_source_read(source, 0, start_size, start));
-    CI_TRY(check_format((ci_bytes){start, start_size}));
+    const ci_bytes signature = {start, source->size < sizeof start ? source->size : sizeof start};
+    CI_TRY(ci_source_read(source, 0, signature.size, start));
+    CI_TRY(check_format(signature, format_of(signature)));
     CI_TRY(check_file_size(source->size));
     void *bytes = malloc(source->size);
     if (!bytes)

@@ -32,8 +32,8 @@ def write_photo(path: Path, seed: int) -> None:
     with Image.open(models.ROOT / "samples/images/cat.jpg") as photo:
         box = (random.uniform(0, 0.3, 4) + [0, 0, 0.7, 0.7]) * (photo.size * 2)
         pixels = np.asarray(photo.resize((size[0], size[1]), box=tuple(box)), np.float32)
-    pixels = pixels * random.uniform(0.6, 1.3, 3) + random.normal(0, 6, (size[1], size[0], 1))
-    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path, quality=90)
+    grainy = pixels * random.uniform(0.6, 1.3, 3) + random.normal(0, 6, (size[1], size[0], 1))
+    Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(path, quality=90)
 
 
 def make_folder(folder: Path, count: int) -> list[Path]:

@@ -133,8 +133,6 @@ static void take_devices(arguments *args, char *list) {
 }
 
 static void take_flag(arguments *args, int flag, char *value) {
-    if (value && !*value)
-        usage_error("--%s needs a value", name_of(flag));
     switch (flag) {
     case DEVICE:
         take_devices(args, value);
@@ -247,7 +245,9 @@ void parse_arguments(int argc, char **argv, arguments *args) {
             usage_error("there is no option -%c", optopt);
         if (flag == '?')
             usage_error("there is no option %s", argv[optind - 1]);
-        take_flag(args, flag, optarg);
+        if (optarg && !*optarg)
+            usage_error("--%s needs a value", name_of(flag));
+        take_flag(args, flag, optarg ? optarg : "");
     }
     take_operands(args, argv + optind, argc - optind);
     check_flags(args);

@@ -33,7 +33,7 @@ typedef struct {
 } arguments;
 
 /* Exits after --help and --version, and on wrong usage. */
-void parse_arguments(int argc, char **argv, arguments *parsed);
+void parse_arguments(int argc, char **argv, arguments *args);
 
 /* The net on one of the devices. It says why if "auto" chose the CPU. */
 cinfer_net *create_net(const arguments *args, const cinfer_model *model, int device);

@@ -27,8 +27,8 @@ static bool alike(const char *folder, const char *label, size_t length) {
 }
 
 /* From the best match down: 3 for the very label or its synset, 2 for the like, 1 for its part before a comma. */
-static int closeness(const char *folder, const char *label, const cJSON *synset) {
-    if (strcmp(folder, label) == 0 || (cJSON_IsString(synset) && strcmp(folder, synset->valuestring) == 0))
+static int closeness(const char *folder, const char *label, const char *synset) {
+    if (strcmp(folder, label) == 0 || (synset && strcmp(folder, synset) == 0))
         return 3;
     if (starts_with_synset(label) && alike(folder, label, SYNSET_LENGTH))
         return 3;
@@ -42,7 +42,7 @@ static int class_of(const cinfer_model *model, int output, const cJSON *synsets,
     int best = UNMATCHED, best_closeness = 0;
     const cJSON *synset = synsets ? synsets->child : NULL;
     for (int c = 0; c < cinfer_model_label_count(model, output); c++, synset = synset ? synset->next : NULL) {
-        const int close = closeness(folder, cinfer_model_label(model, output, c), synset);
+        const int close = closeness(folder, cinfer_model_label(model, output, c), cJSON_GetStringValue(synset));
         if (close > best_closeness || (close && close == best_closeness && c == position))
             best = c, best_closeness = close;
         else if (close && close == best_closeness && best != position)

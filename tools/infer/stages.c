@@ -137,7 +137,7 @@ static int padded_count(const cinfer_model *model, lane_net *on, const item *fir
 }
 
 static cinfer_status predict(const arguments *args, cinfer_net *net, item **items, batch *b) {
-    const int padded = (int)b->input.shape[0];
+    const int padded = b->input.shape[0] > 1 ? (int)b->input.shape[0] : 1;
     const int64_t row_count = elements_of(items[0]->shape, items[0]->rank);
     if (args->save_input || !items[0]->image)
         b->input.data = allocated(calloc((size_t)padded, (size_t)row_count * sizeof(float)));
