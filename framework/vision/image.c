@@ -93,7 +93,6 @@ static cinfer_status check_file_size(size_t size) {
 static cinfer_status read_header(ci_bytes file, format found, ci_image_header *header) {
     *header = (ci_image_header){0};
     CI_TRY(check_file_size(file.size));
-    CI_TRY(check_format(file, found));
     cinfer_status status = found.header(file, header);
     if (status == CINFER_OK)
         status = check_size(header->width, header->height, CINFER_ERROR_FORMAT);
@@ -110,7 +109,9 @@ cinfer_status cinfer_image_measure(const void *bytes, size_t size, int *width, i
         return ci_fail(CINFER_ERROR_ARGUMENT, "the bytes, the width or the height is null");
     ci_image_header header;
     const ci_bytes file = {bytes, size};
-    CI_TRY(read_header(file, format_of(file), &header));
+    const format found = format_of(file);
+    CI_TRY(check_format(file, found));
+    CI_TRY(read_header(file, found, &header));
     *width = (int)header.width;
     *height = (int)header.height;
     return CINFER_OK;
@@ -142,6 +143,7 @@ cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image *
     const ci_bytes file = {bytes, size};
     ci_image_header header;
     const format found = format_of(file);
+    CI_TRY(check_format(file, found));
     CI_TRY(read_header(file, found, &header));
     cinfer_image made = {(int)header.width, (int)header.height, header.channels, ci_exif_orientation(header.exif)};
     const cinfer_status status = found.decode(file, &header, &made);
