@@ -35,14 +35,15 @@ CI_DEVICE void take_means(const Params &p, int first_image, int images, int begi
         uint32_t image = base + (threadIdx.x >> p.log_lanes);
         const int quad = p.quads.take_remainder(image);
         const bool wanted = (int)image < images && quad < groups * 4;
-        const float4 *from = (const float4 *)p.sums + (int64_t)(first_image + image) * p.parts * row + begin * 4 + quad;
+        const float4 *from =
+            (const float4 *)p.sums + ((int64_t)(first_image + image) * p.parts + own) * row + begin * 4 + quad;
         float sum[4] = {};
 #pragma unroll 1
         for (int part = own; wanted && part < p.parts; part += LOADS * lanes) {
             float4 loaded[LOADS] = {};
-            for (int i = 0; i < LOADS; i++)
+            for (int i = 0; i < LOADS; i++, from += row * lanes)
                 if (part + i * lanes < p.parts)
-                    loaded[i] = from[(int64_t)(part + i * lanes) * row];
+                    loaded[i] = *from;
             for (const float4 &v : loaded)
                 sum[0] += v.x, sum[1] += v.y, sum[2] += v.z, sum[3] += v.w;
         }
@@ -60,7 +61,7 @@ CI_DEVICE void take_means(const Params &p, int first_image, int images, int begi
 CI_DEVICE float4 multiply_rows(int rows_at, int pitch, int weights_at, int weights_step, int depth) {
     const uint32_t *row = &shared_at<uint32_t>(rows_at + lane_index() / 4 * pitch) + lane_index() % 4;
     float sums[2][4] = {};
-#pragma unroll 3
+#pragma unroll 1 // unrolled by 3, nvcc 13.0 drops the test for a remainder
     for (int k = 0; k < depth; k++) {
         const uint32_t in[4] = {row[k * 8], 0, row[k * 8 + 4], 0};
         const uint4 weights = load_fragment(weights_at + k * weights_step);
