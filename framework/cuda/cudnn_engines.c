@@ -2,6 +2,8 @@
 
 #ifdef CI_WITH_CUDNN
 
+#include "cuda/vendor.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -141,6 +143,53 @@ static cinfer_status find_engines(cudnnHandle_t handle, ci_cudnn_graph *graph, c
     return CINFER_OK;
 }
 
+static void free_engine(const engine *e) {
+    ci_cudnn.cudnnBackendDestroyDescriptor(e->plan);
+    ci_cudnn.cudnnBackendDestroyDescriptor(e->config);
+}
+
+static cinfer_status bind_memory(const ci_cudnn_graph *graph, void *workspace, ci_descriptor *arguments) {
+    return ci_cudnn_create(
+        CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR,
+        CI_ATTRS(CI_ARRAY(VARIANT_PACK_DATA_POINTERS, VOID_PTR, graph->bound_count, graph->addresses),
+                 CI_ARRAY(VARIANT_PACK_UNIQUE_IDS, INT64, graph->bound_count, graph->ids),
+                 CI_VALUE(VARIANT_PACK_WORKSPACE, VOID_PTR, void *, workspace)),
+        arguments);
+}
+
+typedef struct {
+    const ci_step *step;
+    ci_cudnn_graph graph;
+    ci_descriptor plan;
+} trial;
+
+static cinfer_status run_trial(void *argument, const void *nans, void *output, void *workspace) {
+    trial *t = argument;
+    for (int i = 0; i < t->graph.bound_count; i++)
+        t->graph.addresses[i] = i ? nans : output;
+    cudnnHandle_t handle;
+    ci_descriptor arguments;
+    CI_TRY(ci_cudnn_on_stream(t->step, &handle));
+    CI_TRY(bind_memory(&t->graph, workspace, &arguments));
+    const cinfer_status status = CI_CUDNN_CALL(cudnnBackendExecute, handle, t->plan, arguments);
+    ci_cudnn.cudnnBackendDestroyDescriptor(arguments);
+    return status;
+}
+
+/* It doesn't look further down cuDNN's list, where engines are slower than the best with a ReLU of its own. */
+static void drop_engines_that_lose_nan(const ci_step *step, const ci_cudnn_graph *graph, ci_cudnn_search *search) {
+    int kept = 0;
+    for (int i = 0; i < search->engine_count; i++) {
+        const engine e = search->engines[i];
+        if (ci_vendor_keeps_nan(step, graph->largest_bytes, (size_t)e.workspace, run_trial,
+                                &(trial){step, *graph, e.plan}))
+            search->engines[kept++] = e;
+        else
+            free_engine(&e);
+    }
+    search->engine_count = kept;
+}
+
 void ci_cudnn_forget(ci_cudnn_net *net, int keep) {
     for (ci_cudnn_search **link = &net->searches; *link; keep--) {
         ci_cudnn_search *search = *link;
@@ -149,10 +198,8 @@ void ci_cudnn_forget(ci_cudnn_net *net, int keep) {
             continue;
         }
         *link = search->next;
-        for (int i = 0; i < search->engine_count; i++) {
-            ci_cudnn.cudnnBackendDestroyDescriptor(search->engines[i].plan);
-            ci_cudnn.cudnnBackendDestroyDescriptor(search->engines[i].config);
-        }
+        for (int i = 0; i < search->engine_count; i++)
+            free_engine(&search->engines[i]);
         free(search);
     }
 }
@@ -173,6 +220,8 @@ static cinfer_status recall_or_find(ci_cudnn_net *net, const ci_step *step, ci_c
         free(search);
         return status;
     }
+    if (graph->ends_in_relu)
+        drop_engines_that_lose_nan(step, graph, search);
     search->key = key;
     search->next = net->searches;
     *found = net->searches = search;
@@ -196,17 +245,18 @@ static cinfer_status search_for(ci_step *step, ci_cudnn_graph *graph, ci_cudnn_s
     return status;
 }
 
-void ci_cudnn_offer(ci_step *step, ci_cudnn_describe describe) {
+bool ci_cudnn_offer(ci_step *step, ci_cudnn_describe describe) {
     ci_cudnn_step *state = step->state;
     state->describe = describe;
     ci_cudnn_graph graph;
     ci_cudnn_search *search;
     if (search_for(step, &graph, &search) != CINFER_OK) {
         ci_decline(step, cinfer_last_error());
-        return;
+        return false;
     }
     for (int i = 0; i < search->engine_count; i++)
         ci_staging_offer(step, &graph.staging, i, (size_t)search->engines[i].workspace);
+    return true;
 }
 
 void ci_cudnn_offer_if_named(ci_step *step, ci_cudnn_describe describe) {
@@ -223,12 +273,7 @@ cinfer_status ci_cudnn_prepare(ci_step *step) {
     state->search = search;
     state->plan = search->engines[step->variant].plan;
     state->staging = graph.staging;
-    return ci_cudnn_create(
-        CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR,
-        CI_ATTRS(CI_ARRAY(VARIANT_PACK_DATA_POINTERS, VOID_PTR, graph.bound_count, graph.addresses),
-                 CI_ARRAY(VARIANT_PACK_UNIQUE_IDS, INT64, graph.bound_count, graph.ids),
-                 CI_VALUE(VARIANT_PACK_WORKSPACE, VOID_PTR, void *, ci_staging_end(step, &graph.staging))),
-        &state->arguments);
+    return bind_memory(&graph, ci_staging_end(step, &graph.staging), &state->arguments);
 }
 
 cinfer_status ci_cudnn_run(ci_step *step) {

@@ -21,8 +21,8 @@ typedef struct {
     ci_staging staging;
 } ci_cudnn_step;
 
-/* Offers the first engine that builds, or under tuning the first few. Declines if there is none. */
-void ci_cudnn_offer(ci_step *step, ci_cudnn_describe describe);
+/* Offers the first engine that builds, or under tuning the first few. Declines and gives false if there is none. */
+bool ci_cudnn_offer(ci_step *step, ci_cudnn_describe describe);
 /* For a layer that memory bounds. cuDNN can't beat our kernel there, and takes half a second to compile its own for
  * each shape, so this offers only if the user has named cuDNN. */
 void ci_cudnn_offer_if_named(ci_step *step, ci_cudnn_describe describe);

@@ -59,6 +59,8 @@ static ci_descriptor add_tensor(ci_cudnn_graph *graph, const ci_tensor *tensor, 
     if (where != VIRTUAL) {
         graph->ids[graph->bound_count] = id;
         graph->addresses[graph->bound_count++] = address;
+        const int64_t bytes = ci_tensor_span(tensor) * (int64_t)ci_dtype_size(tensor->dtype);
+        graph->largest_bytes = (size_t)ci_max((int64_t)graph->largest_bytes, bytes);
     }
     return ci_cudnn_make(graph, CUDNN_BACKEND_TENSOR_DESCRIPTOR,
                          CI_ATTRS(CI_VALUE(TENSOR_DATA_TYPE, DATA_TYPE, cudnnDataType_t, ci_cudnn_type(tensor->dtype)),

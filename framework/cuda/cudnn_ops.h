@@ -16,7 +16,9 @@ typedef struct {
     int64_t ids[5]; /* of the tensors in memory */
     const void *addresses[5];
     int made_count, operation_count, bound_count;
+    size_t largest_bytes; /* of those tensors */
     ci_staging staging;
+    bool ends_in_relu;     /* the first tensor in memory is its result */
     bool multiplies;       /* it has a product, so the layer's precision limits the choice of engines */
     bool precompiled_only; /* it is wrong for the engines that cuDNN compiles at run time */
 } ci_cudnn_graph;

@@ -28,4 +28,10 @@ ci_load_failure ci_vendor_open(const char *title, const char *file, const ci_sym
 /* An estimate of a library's time for the step, in microseconds. */
 double ci_vendor_cost(const ci_step *step);
 
+/* Some of the libraries' kernels turn a NaN into 0 in their ReLU, which would hide an overflow, and only a trial tells
+ * which. `enqueue` runs one with all its inputs at `nans`. `tensor_bytes` is the size of its largest tensor. */
+typedef cinfer_status (*ci_nan_trial)(void *argument, const void *nans, void *output, void *workspace);
+bool ci_vendor_keeps_nan(const ci_step *step, size_t tensor_bytes, size_t workspace_bytes, ci_nan_trial enqueue,
+                         void *argument);
+
 CI_C_END

@@ -87,6 +87,7 @@ static void describe(ci_step *step, ci_cudnn_graph *graph) {
     const ci_product *p = &state->product;
     const bool has_residual = p->residual.node, has_relu = p->activation.function == CI_RELU;
     graph->multiplies = true;
+    graph->ends_in_relu = has_relu;
     graph->precompiled_only = !has_residual;
 
     const ci_tensor output = ci_stage(step, &graph->staging, image(p, p->output, p->out_channels, p->out_h, p->out_w));
@@ -107,7 +108,11 @@ static void describe(ci_step *step, ci_cudnn_graph *graph) {
 
 static void propose(ci_step *step) {
     conv_state *state = step->state;
-    if (ci_product_match(step, step->node, CI_TAKE(CI_RELU) | CI_TAKE_RESIDUAL, &state->product))
+    if (!ci_product_match(step, step->node, CI_TAKE(CI_RELU) | CI_TAKE_RESIDUAL, &state->product) ||
+        ci_cudnn_offer(step, describe) || state->product.activation.function != CI_RELU)
+        return;
+    step->node_count = 1;
+    if (ci_product_match(step, step->node, CI_TAKE_RESIDUAL, &state->product))
         ci_cudnn_offer(step, describe);
 }
 

@@ -92,40 +92,70 @@ static cinfer_status find_algorithms(ci_step *step, cublasLtMatmulHeuristicResul
     return status;
 }
 
-/* False if another try, with less fused, might succeed. */
-static bool offer(ci_step *step, unsigned takes) {
+static cinfer_status multiply(const ci_step *step, const void *weights, const void *input, const void *residual,
+                              void *output, void *workspace) {
+    const dense_state *state = step->state;
+    const float one = 1, residual_factor = state->product.residual.node ? 1 : 0;
+    return CI_CUBLAS_CALL(cublasLtMatmul, state->handle, state->made.operation, &one, weights, state->made.weights,
+                          input, state->made.input, &residual_factor, residual, state->made.residual, output,
+                          state->made.output, &state->algorithm, workspace, step->scratch_bytes, step->context->stream);
+}
+
+static cinfer_status run_trial(void *argument, const void *nans, void *output, void *workspace) {
+    ci_step *step = argument;
+    dense_state *state = step->state;
+    cinfer_status status = describe(state, nans);
+    if (status == CINFER_OK)
+        status = multiply(step, nans, nans, state->product.residual.node ? nans : output, output, workspace);
+    release(step);
+    return status;
+}
+
+static size_t largest_bytes(const ci_product *p) {
+    const int64_t pitch = ci_max(ci_max(p->input.pitch, p->output.pitch), residual_or_output(p)->pitch);
+    const int64_t weights = p->out_channels * ci_round_up(p->in_channels, WEIGHT_MULTIPLE);
+    return (size_t)ci_max(ci_product_pixels(p) * pitch, weights) * ci_dtype_size(p->head->tensor.dtype);
+}
+
+/* False if it has no algorithm to offer. */
+static bool offer(ci_step *step) {
     dense_state *state = step->state;
     const ci_product *p = &state->product;
-    if (!ci_product_match(step, step->node, takes, &state->product))
-        return true;
-    if (!ci_product_is_pointwise(p) || p->groups != 1) {
-        ci_decline(step, "cuBLASLt runs only 1x1 convolutions without stride, padding or groups");
-        return true;
-    }
     cublasLtMatmulHeuristicResult_t found[MAX_ALGORITHMS];
     int count = 0;
     const cinfer_status status = find_algorithms(step, found, &count);
     release(step);
-    if (status != CINFER_OK || !count) {
-        ci_decline(step, status != CINFER_OK ? cinfer_last_error() : "cuBLASLt has no algorithm for this shape");
-        return false;
-    }
-    for (int i = 0; i < count; i++) {
+    bool offered = false;
+    for (int i = 0; status == CINFER_OK && i < count; i++) {
         state->algorithm = found[i].algo;
         step->scratch_bytes = found[i].workspaceSize;
+        if (p->activation.function == CI_RELU &&
+            !ci_vendor_keeps_nan(step, largest_bytes(p), step->scratch_bytes, run_trial, step))
+            continue;
         ci_offer(step, i, ci_vendor_cost(step));
+        offered = true;
     }
-    return true;
+    if (!offered)
+        ci_decline(step, status != CINFER_OK ? cinfer_last_error() : "cuBLASLt has no algorithm for this shape");
+    return offered;
 }
 
 static void propose(ci_step *step) {
+    dense_state *state = step->state;
     /* Its GELU is the tanh form, with a tanh that is too rough for fp32. */
     const unsigned gelu = step->node->precision == CI_FP16 ? CI_TAKE(CI_GELU_TANH) : 0;
-    const int covered = step->node_count;
-    if (offer(step, CI_TAKE(CI_RELU) | gelu | CI_TAKE_RESIDUAL))
-        return;
-    step->node_count = covered;
-    offer(step, 0);
+    const unsigned takes[] = {CI_TAKE(CI_RELU) | gelu | CI_TAKE_RESIDUAL, CI_TAKE_RESIDUAL, 0};
+    for (int i = 0; i < CI_COUNT(takes); i++) {
+        step->node_count = 1;
+        if (!ci_product_match(step, step->node, takes[i], &state->product))
+            return;
+        if (!ci_product_is_pointwise(&state->product) || state->product.groups != 1) {
+            ci_decline(step, "cuBLASLt runs only 1x1 convolutions without stride, padding or groups");
+            return;
+        }
+        if (offer(step))
+            return;
+    }
 }
 
 static cinfer_status prepare(ci_step *step) {
@@ -139,12 +169,8 @@ static cinfer_status prepare(ci_step *step) {
 static cinfer_status run(ci_step *step) {
     const dense_state *state = step->state;
     const ci_product *p = &state->product;
-    const float one = 1, residual_factor = p->residual.node ? 1 : 0;
-    return CI_CUBLAS_CALL(cublasLtMatmul, state->handle, state->made.operation, &one, state->weights,
-                          state->made.weights, p->input.node->tensor.data, state->made.input, &residual_factor,
-                          residual_or_output(p)->node->tensor.data, state->made.residual, p->output.node->tensor.data,
-                          state->made.output, &state->algorithm, step->scratch, step->scratch_bytes,
-                          step->context->stream);
+    return multiply(step, state->weights, p->input.node->tensor.data, residual_or_output(p)->node->tensor.data,
+                    p->output.node->tensor.data, step->scratch);
 }
 
 #endif
