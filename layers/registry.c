@@ -11,22 +11,30 @@
     X(concat)                                                                                                          \
     X(constant)                                                                                                        \
     X(conv2d)                                                                                                          \
+    X(conv_transpose2d)                                                                                                \
     X(copy)                                                                                                            \
     X(dense)                                                                                                           \
     X(div)                                                                                                             \
     X(expand)                                                                                                          \
     X(flatten)                                                                                                         \
+    X(flip)                                                                                                            \
+    X(group_norm)                                                                                                      \
+    X(instance_norm)                                                                                                   \
     X(layer_norm)                                                                                                      \
+    X(lrn)                                                                                                             \
     X(matmul)                                                                                                          \
     X(max)                                                                                                             \
     X(min)                                                                                                             \
     X(mul)                                                                                                             \
+    X(pad)                                                                                                             \
     X(permute)                                                                                                         \
+    X(pixel_shuffle)                                                                                                   \
     X(pool2d)                                                                                                          \
     X(pow)                                                                                                             \
     X(prelu)                                                                                                           \
     X(reduce)                                                                                                          \
     X(reshape)                                                                                                         \
+    X(resize)                                                                                                          \
     X(slice)                                                                                                           \
     X(softmax)                                                                                                         \
     X(sub)

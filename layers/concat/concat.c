@@ -53,9 +53,8 @@ static cinfer_status run(ci_step *step) {
         ci_tensor part = node->tensor;
         part.shape = ci_input_of(node, i)->shape;
         part.data = ci_element_at(&node->tensor, start * part.strides[axis]);
-        const ci_elementwise copy = {CI_FIRST, {CI_IDENTITY}, &part, {ci_input_of(node, i)}};
         if (!is_in_place(node, node->inputs[i], start))
-            CI_TRY(CI_ON_DEVICE(ci_elementwise, step, &copy));
+            CI_TRY(ci_move(step, &part, ci_input_of(node, i)));
         start += part.shape.dims[axis];
     }
     return CINFER_OK;

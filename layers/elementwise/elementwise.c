@@ -69,6 +69,11 @@ cinfer_status ci_elementwise_on_cpu(ci_step *step, const ci_elementwise *job) {
     return CINFER_OK;
 }
 
+cinfer_status ci_move(ci_step *step, const ci_tensor *to, const ci_tensor *from) {
+    const ci_elementwise job = {CI_FIRST, {CI_IDENTITY}, to, {from}};
+    return CI_ON_DEVICE(ci_elementwise, step, &job);
+}
+
 void ci_propose_with_activation(ci_step *step) {
     ci_offer(step, 0, ci_roofline(step, 0.8, 1));
     ci_node *next = ci_sole_reader(step->node);

@@ -19,6 +19,9 @@ typedef struct {
 cinfer_status ci_elementwise_on_cpu(ci_step *step, const ci_elementwise *job);
 cinfer_status ci_elementwise_on_gpu(ci_step *step, const ci_elementwise *job);
 
+/* A copy on the step's device, between tensors of one element type. */
+cinfer_status ci_move(ci_step *step, const ci_tensor *to, const ci_tensor *from);
+
 /* A `propose` that offers the node alone, and together with an activation that follows it. */
 void ci_propose_with_activation(ci_step *step);
 /* The job that ends such a step, from its operands. */

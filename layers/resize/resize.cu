@@ -1,0 +1,45 @@
+#include "common/image.cuh"
+#include "resize/resize.h"
+
+namespace {
+
+struct Params {
+    Images images;
+    ci_resizing tables;
+};
+
+template <class T, int TAPS>
+__global__ void __launch_bounds__(Images::THREADS) resize(const __grid_constant__ Params p) {
+    constexpr int N = WIDE<T>;
+    const Pixel pixel = p.images.own_pixel<T>();
+    const ci_resize_taps rows = p.tables.rows[pixel.y], columns = p.tables.columns[pixel.x];
+    wait_for_inputs();
+    release_next_kernel();
+    if (!pixel.count)
+        return;
+    float sums[N];
+#pragma unroll
+    for (int k = 0; k < TAPS * TAPS; k++) {
+        const auto tap =
+            *(const Vector<T, N> *)p.images.source<T>(pixel, rows.index[k / TAPS], columns.index[k % TAPS]);
+        const float weight = rows.weight[k / TAPS] * columns.weight[k % TAPS];
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            sums[i] = k ? sums[i] + weight * (float)tap.at[i] : weight * (float)tap.at[i];
+    }
+    p.images.store<T>(pixel, narrowed<T>(sums));
+}
+
+template <class T>
+auto kernel_for(int taps) {
+    return taps == 1 ? resize<T, 1> : taps == 2 ? resize<T, 2> : resize<T, 4>;
+}
+
+} // namespace
+
+cinfer_status ci_resize_on_gpu(ci_step *step, const ci_resizing *resizing) {
+    const Params p = {Images::of(step->node), *resizing};
+    const bool single = step->node->tensor.dtype == CI_F32;
+    return launch(step, single ? kernel_for<float>(resizing->taps) : kernel_for<half>(resizing->taps), p.images.grid(),
+                  p);
+}
