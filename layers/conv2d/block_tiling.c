@@ -57,7 +57,9 @@ static bool lay_out(const ci_block *b, const ci_block_records *records, ci_tilin
     return b->tail != CI_TAIL_PROJECT || place_sums(t, ci_groups(b->project.out_channels));
 }
 
-/* ---------------------------------------------------------------- estimates, fitted on an H100 */
+/* ---------------------------------------------------------------- estimates */
+
+/* The figures are a least-squares fit to the times that `--tune` measured on an H100. */
 
 /* One thread block's clocks: those for which it occupies its multiprocessor's busiest unit (mostly shared memory), and
  * those that it would take on units that never made it wait. */
@@ -67,58 +69,65 @@ typedef struct {
 
 static double rounds(int items) { return (double)ci_ceil_div(items, CI_BLOCK_WARPS); }
 
-static double activation_work(const ci_product *p) { return p->activation.function <= CI_CLIP ? 6 : 22; }
+static double activation_work(const ci_product *p) { return p->activation.function <= CI_CLIP ? 0 : 10.4; }
 
 static void add_projection(clocks *c, const ci_tiling *t, int groups) {
-    c->work += t->patches * t->share * (8 * (double)ci_ceil_div(groups, t->sums) + 6.6 * groups);
-    c->latency += t->share * (50.0 + 20 * t->sums) + 300;
+    c->work += t->patches * t->share * (5.0 * (double)ci_ceil_div(groups, t->sums) + 6.2 * groups);
+    c->latency += 133.0 * t->share;
     if (t->split > 1)
-        c->latency += 900, c->work += 70.0 * groups * t->patches;
+        c->latency += 390, c->work += 165.0 * groups * t->patches;
 }
 
-static double microseconds(const ci_device *device, const ci_tiling *t, clocks c, double blocks, double memory) {
-    const int fitting = (device->shared_bytes + 1024) / (t->shared_bytes + 1024);
-    const double each = ceil(blocks / device->multiprocessors);
-    const double residents = fmin(each, (double)ci_min(fitting, ci_block_residents(t->sums)));
-    const double busy = (each / residents + ceil(each / residents)) / 2 * hypot(c.latency, residents * c.work) / 1750;
-    return 1.2 + fmax(busy, memory) + 0.15 * fmin(busy, memory);
+static double microseconds(const ci_device *device, const ci_tiling *t, clocks c, double blocks, double bytes) {
+    /* Wide clusters leave some multiprocessors unused. */
+    const double units = device->multiprocessors * (t->sums && t->split > 2 ? 0.91 : 1), each = ceil(blocks / units);
+    const double room =
+        (double)ci_min((device->shared_bytes + 1024) / (t->shared_bytes + 1024), ci_block_residents(t->sums));
+    const double residents = fmin(each, room), waves = each / residents;
+    /* Blocks that start under the kernel before are spread unevenly. */
+    const double crowd = residents + 0.34 * (room - residents) * fmin(blocks / units, 1);
+    const double busy = (waves + 0.26 * (ceil(waves) - waves)) * hypot(c.latency, crowd * c.work) / 1750;
+    const double memory = bytes / (16.7e3 * device->multiprocessors);
+    const double start = room == 1 && blocks > units / 2 ? 1.0 : 0.25;
+    return start + fmax(busy, memory) + 0.29 * fmin(busy, memory);
 }
 
-static double block_cost(const ci_device *device, const ci_block *b, const ci_tiling *t, double memory) {
+static double squeeze_cost(const ci_block *b) {
+    const ci_product *p = &b->squeeze.reduce;
+    return 2.8 + 0.0023 * ci_groups(p->in_channels) * ci_groups(p->out_channels) + 0.027 * b->filter.batch;
+}
+
+static double block_cost(const ci_device *device, const ci_block *b, const ci_tiling *t, double bytes) {
     const ci_product *f = &b->filter;
     const int turns = (int)ci_ceil_div(t->share, t->chunk), pixels = window_pixels(f, t);
     const int rows = f->kernel_h + f->stride_h, row_pairs = (rows + 1) / 2;
-    const double filter = ci_product_is_depthwise(f) ? 4 * rows * (f->kernel_w - 1) + 8 * row_pairs
-                                                     : ci_filter_span(f) * (36 + 12 * rows);
-    clocks c = {500 + t->patches * t->share * (filter + 14 + activation_work(f)),
-                1500 + turns * (100 + rounds(t->patches * t->chunk) * (250 + 2 * filter))};
-    double fetched = (double)t->weights_turn * t->share / t->chunk;
+    const double loads = ci_product_is_depthwise(f) ? 4 * rows * (f->kernel_w - 1) + 8 * row_pairs
+                                                    : ci_filter_span(f) * (36 + 12 * rows);
+    clocks c = {1000 + t->patches * t->share * (0.94 * loads + activation_work(f)),
+                turns * (1080 + rounds(t->patches * t->chunk) * (730 + 3.75 * loads))};
     if (b->expands) {
         const int depth = ci_groups(b->expand.in_channels), patches = (int)ci_ceil_div(pixels, CI_PATCH);
-        c.work += patches * t->share * (10 * depth + 14 + activation_work(&b->expand));
-        c.latency += turns * rounds(patches * t->chunk) * (200 + 45 * depth);
-        fetched += 32.0 * pixels * depth;
+        c.work += patches * t->share * (12.7 * depth + 17.3 + activation_work(&b->expand)) + 2.2 * pixels * depth;
+        c.latency += turns * rounds(patches * t->chunk) * (290 + 31.0 * depth);
     } else {
-        fetched += 32.0 * pixels * t->share;
-        c.latency += (turns - 1) * 400;
+        c.work += 2.2 * pixels * t->share;
     }
-    c.work += fetched / 80;
     if (b->tail == CI_TAIL_PROJECT)
         add_projection(&c, t, ci_groups(b->project.out_channels));
     else
-        c.work += 24 * t->patches * t->share, c.latency += 200 * turns;
+        c.latency += 305.0 * turns;
     const int64_t tiles = f->batch * ci_ceil_div(f->out_h, t->tile_h) * ci_ceil_div(f->out_w, t->tile_w);
-    const double squeeze = b->tail == CI_TAIL_SQUEEZE ? 2.8 : 0;
-    return microseconds(device, t, c, (double)(tiles * t->split), memory) + squeeze;
+    return microseconds(device, t, c, (double)(tiles * t->split), bytes) +
+           (b->tail == CI_TAIL_SQUEEZE ? squeeze_cost(b) : 0);
 }
 
-static double gated_cost(const ci_device *device, const ci_product *p, const ci_tiling *t, double memory) {
-    const int64_t tiles = p->batch * ci_ceil_div((int64_t)p->out_h * p->out_w, t->tile_w);
-    const double fetched = t->share * (32.0 * t->tile_w + t->slice * CI_FRAGMENT_BYTES);
-    clocks c = {400 + fetched / 50, 600 + 900 * (double)ci_ceil_div(t->share, t->chunk)};
+static double gated_cost(const ci_device *device, const ci_product *p, const ci_tiling *t, double bytes) {
+    const int64_t pixels = (int64_t)p->out_h * p->out_w, tiles = p->batch * ci_ceil_div(pixels, t->tile_w);
+    const double slices = (double)ci_ceil_div(ci_groups(p->out_channels), t->slice);
+    clocks c = {t->share * (2.1 * (double)ci_min(t->tile_w, pixels) + 0.85 * t->slice),
+                1260 + 570 * (double)ci_ceil_div(t->share, t->chunk)};
     add_projection(&c, t, t->slice);
-    return microseconds(device, t, c, (double)(tiles * t->split * ci_ceil_div(ci_groups(p->out_channels), t->slice)),
-                        memory);
+    return microseconds(device, t, c, (double)(tiles * t->split) * slices, bytes * (1 + 0.59 * (slices - 1)));
 }
 
 /* ---------------------------------------------------------------- the search */
@@ -141,7 +150,7 @@ typedef struct {
     const ci_gated *gated;
     ci_block_records records;
     int groups, span, most_split;
-    double memory; /* microseconds */
+    double bytes;
 } search;
 
 static bool lay_out_gated(ci_tiling *t) {
@@ -174,8 +183,8 @@ static void try_channels(const search *s, ci_tiling t, ci_tilings *best) {
             if (!(s->block ? lay_out(s->block, &s->records, &t) : lay_out_gated(&t)) ||
                 t.shared_bytes > s->device->shared_bytes)
                 break;
-            t.cost = s->block ? block_cost(s->device, s->block, &t, s->memory)
-                              : gated_cost(s->device, &s->gated->project, &t, s->memory);
+            t.cost = s->block ? block_cost(s->device, s->block, &t, s->bytes)
+                              : gated_cost(s->device, &s->gated->project, &t, s->bytes);
             consider(&own, 4, &t);
         }
     }
@@ -190,7 +199,7 @@ static search start_search(const ci_step *step, bool projects) {
                     .most_split = !projects        ? INT32_MAX / 2
                                   : device->hopper ? CI_MOST_SPLIT
                                                    : 1,
-                    .memory = ci_step_bytes(step) / 2.6e6};
+                    .bytes = ci_step_bytes(step)};
 }
 
 void ci_block_tilings(const ci_step *step, const ci_block *block, ci_tilings *best) {

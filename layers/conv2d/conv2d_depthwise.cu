@@ -106,10 +106,10 @@ void propose(ci_step *step) {
     if (!ci_product_match(step, step->node, CI_TAKE_ACTIVATIONS, p) || !ci_product_is_depthwise(p) ||
         !ci_is_common_window(p) || item_count(p) > INT32_MAX - THREADS)
         return;
-    // Beside its multiplications a thread converts its inputs. A multiprocessor issues four warps a clock.
-    const double instructions = p->kernel_h * (RUN * LANES * p->kernel_w + 8 * (RUN * p->stride_w + p->kernel_w)) + 150;
-    const double issue = (double)item_count(p) / 128 * instructions / step->context->device.multiprocessors / 1400;
-    ci_offer(step, 0, fmax(ci_roofline(step, 0.7, 1), issue) + 0.3 * p->kernel_h);
+    // Beside its multiplications a thread converts its inputs. The figures were fitted on an H100.
+    const double instructions = p->kernel_h * (RUN * LANES * p->kernel_w + 8 * (RUN * p->stride_w + p->kernel_w)) + 300;
+    const double issue = (double)item_count(p) * instructions / (119e3 * step->context->device.multiprocessors);
+    ci_offer(step, 0, fmax(ci_roofline(step, 0.8, 1), 1.8 + issue) + 0.9 * (p->kernel_h - 2));
 }
 
 cinfer_status fill_taps(const void *product, void *memory) {
