@@ -211,14 +211,15 @@ ci_launch_shape arrange(Params &p, int variant) {
             shared_bytes(padded_size(t), query_warps, p.key_warps), 0};
 }
 
-// The larger of one block's latency and the busiest multiprocessor's work.
+// The busiest multiprocessor's work; where that is little, the rounds' latency shows.
 double estimate(const ci_step *step, const Params &p, const ci_launch_shape &shape) {
-    const double width = padded_size(p.task) / 64.0, chunks = (double)ci_ceil_div(p.task.keys, CHUNK);
+    const ci_attention_task &t = p.task;
     const double blocks = (double)ci_ceil_div(shape.grid.x, step->context->device.multiprocessors);
-    const double chunk = (0.05 + 0.07 * width) * (p.task.masked ? 1.5 : 1), fetch = 0.12 * width * chunks;
-    const double latency = ceil(chunks / p.key_warps) * (0.3 + 3 * chunk) + fetch;
-    const double work = blocks * (p.query_warps.value * chunks * chunk + fetch);
-    return fmax(2 + fmax(latency, work), ci_roofline(step, 0.75, 0.4));
+    const double warps = (double)ci_ceil_div(t.queries, 16) / p.query_blocks.value;
+    const double chunks = (double)ci_ceil_div(t.keys, CHUNK / 2) / 2, rounds = ceil(chunks / p.key_warps);
+    const double chunk = (0.08 + 0.0021 * padded_size(t)) * (t.masked ? 1.6 : 1) * (p.query_warps.value > 4 ? 1.08 : 1);
+    const double work = blocks * (warps * chunks * chunk + 0.3 * (p.key_warps - 1));
+    return fmax(fmax(1.5 + 0.65 * rounds + 0.65 * work, 2 + work), ci_roofline(step, 0.75, 0.4));
 }
 
 void propose(ci_step *step) {

@@ -80,9 +80,7 @@ __global__ void __launch_bounds__(TILE_THREADS) attend(ci_attention_task t) {
     }
 }
 
-void propose(ci_step *step) {
-    ci_offer(step, 0, 10 + ci_roofline(step, 0.2, step->node->tensor.dtype == CI_F16 ? 0.015 : 0.2));
-}
+void propose(ci_step *step) { ci_offer(step, 0, 20 + ci_roofline(step, 0.2, 0.0105)); }
 
 cinfer_status run(ci_step *step) {
     const ci_attention_task task = ci_attention_task_of(step->node);

@@ -1,164 +1,182 @@
-// Fused fp16 attention for large batches on Hopper, with heads of up to 64 elements. A persistent block takes items of
-// up to 256 queries of one head, 64 to a warpgroup. Keys and values stream through a ring that all warpgroups read;
-// each warp moves its own queries and results.
+// Fused fp16 attention on Hopper, for heads of up to 64 elements. A persistent block takes items of up to 256 queries
+// of one head, 64 to a warpgroup. One more warpgroup fetches the queries, and streams keys and values through a ring.
 #include "attention/softmax.cuh"
 #include "cuda/hopper.cuh"
 #include "cuda/registers.cuh"
+#include "cuda/rota.cuh"
 #include "cuda/tensor_map.h"
 
 namespace {
 
-constexpr int SIZE = 64, ROW_BYTES = 2 * SIZE, MAX_WARPS = 16;
-constexpr int STAGES = 8, WARP_BYTES = 16 * ROW_BYTES, CHUNK_BYTES = CHUNK * ROW_BYTES;
-constexpr int SHARED_BYTES = STAGES * 2 * CHUNK_BYTES + MAX_WARPS * 2 * WARP_BYTES + 8 * (2 * STAGES + MAX_WARPS);
+constexpr int SIZE = 64, ROW_BYTES = 2 * SIZE, MAX_GROUPS = 4, STAGES = 8;
+constexpr int TILE_BYTES = 64 * ROW_BYTES, BARRIER_BYTES = 1024; // a tile is a warpgroup's rows, or a chunk
+static_assert(CHUNK == 64);
 
 struct Params {
-    CUtensorMap query, key, value, output;
+    CUtensorMap query, key, value;
     ci_attention_task task;
-    Divisor query_blocks, heads, chunks;
+    Divisor query_blocks, heads;
     int items;
+    bool in_turn;
     bool backwards, early; // as in a product's Schedule
 };
 
+#if CI_HOPPER
 struct Item {
-    int batch, head, query_block;
+    int batch, head, first_query;
 
-    __device__ Item(const Params &p, uint32_t number) {
+    __device__ Item(const Params &p, uint32_t number, int groups) {
         number = p.backwards ? p.items - 1 - number : number;
-        query_block = p.query_blocks.take_remainder(number);
+        first_query = p.query_blocks.take_remainder(number) * groups * 64;
         head = p.heads.take_remainder(number);
         batch = number;
     }
 };
 
-__global__ void __launch_bounds__(32 * MAX_WARPS, 1) attend(const __grid_constant__ Params p) {
-#if CI_HOPPER
-    constexpr int AHEAD = STAGES - 2; // the slack lets warpgroups drift apart, so that their phases overlap
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, warps = blockDim.x / 32;
-    const uint32_t ring = shared_address(shared_memory()), tiles = ring + STAGES * 2 * CHUNK_BYTES;
-    const uint32_t query_tile = tiles + warp * 2 * WARP_BYTES, output_tile = query_tile + WARP_BYTES;
-    const uint32_t barriers = tiles + MAX_WARPS * 2 * WARP_BYTES, query_full = barriers + 8 * (2 * STAGES + warp);
-    const auto stage = [&](uint32_t turn) { return ring + turn % STAGES * 2 * CHUNK_BYTES; };
-    const auto full = [&](uint32_t turn) { return barriers + turn % STAGES * 8; };
-    const auto empty = [&](uint32_t turn) { return full(turn) + STAGES * 8; };
-    // Where this lane's row of 16 columns starts in a warp's swizzled tile.
-    const auto place = [&](int k) { return lane % 16 * ROW_BYTES + ((2 * k + lane / 16) ^ lane % 8) * 16; };
-    const auto first_query_of = [&](const Item &item) { return (item.query_block * warps + warp) * 16; };
+// The block's shared memory. Queries have two buffers, which laps take in turn; each stage holds keys, then values.
+struct Shared {
+    uint32_t base;
+    int groups;
 
-    // One thread calls each of these.
-    const auto fetch_queries = [&](int number) {
-        const Item item(p, number);
-        barrier_expect(query_full, WARP_BYTES);
-        load_box(query_tile, p.query, query_full, 0, first_query_of(item), item.head, item.batch);
-    };
-    const auto fetch_chunk = [&](uint32_t turn) {
-        uint32_t lap = turn;
-        const int first_key = p.chunks.take_remainder(lap) * CHUNK, number = blockIdx.x + lap * gridDim.x;
-        if (number >= p.items)
-            return;
-        const Item item(p, number);
-        barrier_wait(empty(turn), (turn / STAGES & 1) ^ 1);
-        barrier_expect(full(turn), 2 * CHUNK_BYTES);
-        load_box(stage(turn), p.key, full(turn), 0, first_key, item.head, item.batch);
-        load_box(stage(turn) + CHUNK_BYTES, p.value, full(turn), 0, first_key, item.head, item.batch);
-    };
+    __device__ uint32_t full(uint32_t turn) const { return base + turn % STAGES * 8; }
+    __device__ uint32_t empty(uint32_t turn) const { return full(turn) + STAGES * 8; }
+    __device__ uint32_t queries_full(uint32_t lap) const { return base + (2 * STAGES + lap % 2) * 8; }
+    __device__ uint32_t queries_empty(uint32_t lap) const { return queries_full(lap) + 2 * 8; }
+    __device__ uint32_t turns() const { return queries_empty(0) + 2 * 8; }
+    __device__ uint32_t queries(uint32_t lap) const {
+        return base + BARRIER_BYTES + (1 + lap % 2) * groups * TILE_BYTES;
+    }
+    __device__ uint32_t stage(uint32_t turn) const { return queries(0) + 2 * (groups + turn % STAGES) * TILE_BYTES; }
+};
 
-    if (threadIdx.x < STAGES)
-        barrier_init(full(lane), 1), barrier_init(empty(lane), warps);
-    if (lane == 0)
-        barrier_init(query_full, 1);
-    if (warp < 4 && elected())
-        prefetch_map((&p.query)[warp]);
-    barrier_init_fence();
-    __syncthreads();
+CI_DEVICE void fetch(const Params &p, const Shared &shared) {
+    prefetch_map(p.query), prefetch_map(p.key), prefetch_map(p.value);
+    Item item(p, blockIdx.x, shared.groups);
+    wait_for_inputs();
+    for (uint32_t number = blockIdx.x, lap = 0, turn = 0; number < p.items; lap++) {
+        barrier_wait(shared.queries_empty(lap), (lap / 2 & 1) ^ 1);
+        barrier_expect(shared.queries_full(lap), shared.groups * TILE_BYTES);
+        load_box(shared.queries(lap), p.query, shared.queries_full(lap), 0, item.first_query, item.head, item.batch);
+        for (int first_key = 0; first_key < (int)p.task.keys; first_key += CHUNK, turn++) {
+            barrier_wait(shared.empty(turn), (turn / STAGES & 1) ^ 1);
+            barrier_expect(shared.full(turn), 2 * TILE_BYTES);
+            load_box(shared.stage(turn), p.key, shared.full(turn), 0, first_key, item.head, item.batch);
+            load_box(shared.stage(turn) + TILE_BYTES, p.value, shared.full(turn), 0, first_key, item.head, item.batch);
+        }
+        item = Item(p, number += gridDim.x, shared.groups);
+    }
+}
+
+// A warp's 16 rows of results pass through a swizzled tile of its own, so that each lane stores 16 bytes.
+CI_DEVICE void store(const Params &p, const Item &item, int warp, const RunningSoftmax &softmax,
+                     const float (&sums)[SIZE / 2]) {
+    const ci_attention_task &t = p.task;
+    const int lane = threadIdx.x % 32, first_query = item.first_query + 16 * warp + lane / 8;
+    char *tile = shared_memory() + BARRIER_BYTES + warp * 16 * ROW_BYTES;
+    const auto place = [&](int row, int vector) { return tile + row * ROW_BYTES + (vector ^ row % 8) * 16; };
+    const float inverse[] = {inverse_of_total(softmax.total(0)), inverse_of_total(softmax.total(1))};
+#pragma unroll
+    for (int k = 0; k < SIZE / 16; k++) {
+        uint32_t packed[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            packed[i] = pack_halves(sums[8 * k + 2 * i] * inverse[i % 2], sums[8 * k + 2 * i + 1] * inverse[i % 2]);
+        store_matrices(shared_address(place(lane % 16, 2 * k + lane / 16)), packed);
+    }
+    __syncwarp();
+    half *output =
+        (half *)t.output.data + ci_heads_offset(&t.output, item.batch, item.head, first_query) + lane % 8 * 8;
+    const int rows = lane % 8 * 8 < (int)t.value_size ? (int)t.queries - first_query : 0;
+#pragma unroll
+    for (int row = 0; row < 16; row += 4, output += 4 * t.output.row) {
+        const uint4 vector = *(const uint4 *)place(row + lane / 8, lane % 8);
+        if (row < rows)
+            *(uint4 *)output = vector;
+    }
+    __syncwarp();
+}
+
+CI_DEVICE void multiply(const Params &p, const Shared &shared, int warp) {
+    const bool leads = threadIdx.x % 32 == 0;
+    Rota rota(shared.turns(), warp / 4, shared.groups, p.in_turn);
     wait_for_inputs();
     if (p.early)
         release_next_kernel();
-    if (elected()) {
-        fetch_queries(blockIdx.x);
-        if (warp == warps - 1)
-            for (int turn = 0; turn < AHEAD; turn++)
-                fetch_chunk(turn);
-    }
-    __syncwarp();
-
-    uint32_t turn = 0;
-    for (int number = blockIdx.x, lap = 0; number < p.items; number += gridDim.x, lap++) {
-        const Item item(p, number);
-        uint32_t query[SIZE / 16][4];
-        barrier_wait(query_full, lap & 1);
-#pragma unroll
-        for (int k = 0; k < SIZE / 16; k++)
-            load_matrices(query[k], query_tile + place(k));
-        async_fence();
-        __syncwarp();
-        if (number + (int)gridDim.x < p.items && elected())
-            fetch_queries(number + gridDim.x);
-        __syncwarp();
-
+    for (uint32_t number = blockIdx.x, lap = 0, turn = 0; number < p.items; number += gridDim.x, lap++) {
+        const Item item(p, number, shared.groups);
+        const uint64_t queries = swizzled_operand(shared.queries(lap) + warp / 4 * TILE_BYTES);
         RunningSoftmax softmax;
         float sums[SIZE / 2] = {};
-        for (int first_key = 0; first_key < (int)p.task.keys; first_key += CHUNK, turn++) {
-            const auto take = [&]<int N>(Keys<N>) {
-                const uint64_t keys = swizzled_operand(stage(turn)), values = keys + CHUNK_BYTES / 16;
-                float scores[N / 2];
-                uint32_t weights[N / 16][4];
-                wgmma_fence();
+        int first_key = 0;
+        const auto take = [&]<int N>(Keys<N>) {
+            const uint64_t keys = swizzled_operand(shared.stage(turn)), values = keys + TILE_BYTES / 16;
+            float scores[N / 2];
+            uint32_t weights[N / 16][4];
+            barrier_wait(shared.full(turn), turn / STAGES & 1);
+            wgmma_fence();
 #pragma unroll
-                for (int k = 0; k < SIZE / 16; k++)
-                    wgmma(scores, query[k], keys + 2 * k, k);
-                wgmma_commit();
-                wgmma_wait<0>();
-                pin_all(scores);
-                mask_scores(scores, p.task, item.batch, item.head, first_query_of(item), first_key);
-                softmax.weigh(scores, p.task.scale, weights, sums);
-                pin_all(weights), pin_all(sums);
-                wgmma_fence();
+            for (int k = 0; k < SIZE / 16; k++)
+                wgmma(scores, queries + 2 * k, keys + 2 * k, k);
+            wgmma_commit();
+            if (first_key > 0)
+                rota.pass();
+            wgmma_wait<0>(); // also for the last chunk's values
+            pin_all(scores), pin_all(sums);
+            if (leads && first_key > 0)
+                barrier_arrive(shared.empty(turn - 1));
+            mask_scores(scores, p.task, item.batch, item.head, item.first_query + 16 * warp, first_key);
+            softmax.weigh(scores, p.task.scale, weights, sums);
+            pin_all(weights), pin_all(sums);
+            rota.take();
+            wgmma_fence();
 #pragma unroll
-                for (int k = 0; k < N / 16; k++)
-                    wgmma<true>(sums, weights[k], values + k * ROW_BYTES, 1);
-                wgmma_commit();
-                if (warp == warps - 1 && elected())
-                    fetch_chunk(turn + AHEAD);
-                __syncwarp();
-                wgmma_wait<0>();
-                pin_all(sums);
-            };
-            barrier_wait(full(turn), turn / STAGES & 1);
-            if (first_key + CHUNK / 2 < (int)p.task.keys)
-                take(Keys<CHUNK>());
-            else
-                take(Keys<CHUNK / 2>());
-            if (lane == 0)
-                barrier_arrive(empty(turn));
-        }
+            for (int k = 0; k < N / 16; k++)
+                wgmma<true>(sums, weights[k], values + k * ROW_BYTES, 1);
+            wgmma_commit();
+            first_key += N, turn++;
+        };
 
-        const float inverse[] = {inverse_of_total(softmax.total(0)), inverse_of_total(softmax.total(1))};
-        if (elected())
-            store_wait<0>();
-        __syncwarp();
-#pragma unroll
-        for (int k = 0; k < SIZE / 16; k++) {
-            uint32_t packed[4];
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                packed[i] = pack_halves(sums[8 * k + 2 * i] * inverse[i % 2], sums[8 * k + 2 * i + 1] * inverse[i % 2]);
-            store_matrices(output_tile + place(k), packed);
-        }
-        async_fence();
-        __syncwarp();
-        if (first_query_of(item) < (int)p.task.queries && elected()) {
-            store_box(output_tile, p.output, 0, first_query_of(item), item.head, item.batch);
-            store_commit();
-        }
-        __syncwarp();
+        barrier_wait(shared.queries_full(lap), lap / 2 & 1);
+        while (first_key + CHUNK / 2 < (int)p.task.keys)
+            take(Keys<CHUNK>());
+        if (first_key < (int)p.task.keys)
+            take(Keys<CHUNK / 2>());
+        rota.pass();
+        wgmma_wait<0>();
+        pin_all(sums);
+        if (leads)
+            barrier_arrive(shared.empty(turn - 1)), barrier_arrive(shared.queries_empty(lap));
+        store(p, item, warp, softmax, sums);
     }
-    if (elected())
-        store_wait<0>();
+}
+#endif
+
+__global__ void __launch_bounds__(128 * (MAX_GROUPS + 1), 1) attend(const __grid_constant__ Params p) {
+#if CI_HOPPER
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const Shared shared = {shared_address(shared_memory()), (int)blockDim.x / 128 - 1};
+    if (threadIdx.x < STAGES)
+        barrier_init(shared.full(threadIdx.x), 1), barrier_init(shared.empty(threadIdx.x), 4 * shared.groups);
+    if (threadIdx.x < 2)
+        barrier_init(shared.queries_full(threadIdx.x), 1),
+            barrier_init(shared.queries_empty(threadIdx.x), 4 * shared.groups);
+    if (threadIdx.x < MAX_GROUPS)
+        barrier_init(shared.turns() + 8 * threadIdx.x, 4);
+    barrier_init_fence();
+    __syncthreads();
+
+    if (warp < 4) {
+        shrink_registers<32>();
+        if (warp == 0 && elected())
+            fetch(p, shared);
+    } else {
+        grow_registers<112>();
+        multiply(p, shared, warp - 4);
+    }
 #endif
 }
 
-// The variant is the number of warpgroups.
+// The variant is the number of multiplying warpgroups, plus 10 if they keep to a rota.
 int64_t count_query_blocks(const ci_attention_task &t, int groups) { return ci_ceil_div(t.queries, 64 * groups); }
 
 // A tensor map can't repeat an axis.
@@ -175,12 +193,14 @@ void propose(ci_step *step) {
     if (!step->context->device.hopper || !has_vector_rows(node) || ci_max(t.size, t.value_size) > SIZE ||
         repeats(node->inputs[0]->tensor) || repeats(node->inputs[1]->tensor) || repeats(node->inputs[2]->tensor))
         return ci_decline(step, "it needs Hopper, fp16, and aligned heads of up to 64 elements");
-    for (int groups = 1; groups <= MAX_WARPS / 4 && 64 * (groups - 1) < t.queries; groups++) {
+    for (int groups = 1; groups <= MAX_GROUPS && 64 * (groups - 1) < t.queries; groups++) {
         const int64_t items = t.batch * t.heads * count_query_blocks(t, groups);
         const double laps = (double)ci_ceil_div(items, step->context->device.multiprocessors);
         const double chunks = (double)ci_ceil_div(t.keys, CHUNK / 2) / 2;
-        const double chunk = fmax(0.6, 0.24 * groups) * (t.masked ? 2 : 1);
-        ci_offer(step, groups, fmax(2.5 + laps * (0.4 + chunks * chunk), ci_roofline(step, 0.85, 0.6)));
+        const double chunk = (0.35 + 0.2 * groups) * (t.masked ? 2 : 1);
+        ci_offer(step, groups, fmax(1.5 + laps * (0.5 + chunks) * chunk, ci_roofline(step, 0.85, 0.6)));
+        if (groups > 1)
+            ci_offer(step, 10 + groups, 1.01 * fmax(1.5 + laps * (0.5 + chunks) * chunk, ci_roofline(step, 0.85, 0.6)));
     }
 }
 
@@ -199,21 +219,23 @@ cinfer_status prepare(ci_step *step) {
     Params &p = *(Params *)step->state;
     const ci_node *node = step->node;
     p.task = ci_attention_task_of(node);
-    p.query_blocks = Divisor::of(count_query_blocks(p.task, step->variant));
+    p.query_blocks = Divisor::of(count_query_blocks(p.task, step->variant % 10));
     p.heads = Divisor::of(p.task.heads);
-    p.chunks = Divisor::of(ci_ceil_div(p.task.keys, CHUNK));
     p.items = (int)(p.task.batch * p.task.heads * p.query_blocks.value);
+    p.in_turn = step->variant > 10;
     p.backwards = step->position % 2, p.early = step->cost < 60;
-    CI_TRY(map_heads(&p.query, node->inputs[0], 16));
+    CI_TRY(map_heads(&p.query, node->inputs[0], 64 * (step->variant % 10)));
     CI_TRY(map_heads(&p.key, node->inputs[1], CHUNK));
-    CI_TRY(map_heads(&p.value, node->inputs[2], CHUNK));
-    return map_heads(&p.output, node, 16);
+    return map_heads(&p.value, node->inputs[2], CHUNK);
 }
 
 cinfer_status run(ci_step *step) {
     const Params &p = *(Params *)step->state;
     const unsigned blocks = (unsigned)ci_min(p.items, step->context->device.multiprocessors);
-    return launch(step, attend, {dim3(blocks), 128 * step->variant, SHARED_BYTES, 0}, p);
+    const int groups = step->variant % 10,
+              stages = (int)ci_min(STAGES, ci_ceil_div(p.items, blocks) * ci_ceil_div(p.task.keys, CHUNK));
+    return launch(step, attend,
+                  {dim3(blocks), 128 * (groups + 1), BARRIER_BYTES + (3 * groups + 2 * stages) * TILE_BYTES, 0}, p);
 }
 
 } // namespace

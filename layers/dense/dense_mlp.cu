@@ -6,6 +6,7 @@
 // chunk at a time; while it applies the activation, the block's other warpgroups keep the tensor cores busy.
 #include "cuda/hopper.cuh"
 #include "cuda/registers.cuh"
+#include "cuda/rota.cuh"
 #include "cuda/tensor_map.h"
 #include "product/epilogue.cuh"
 #include "product/product.h"
@@ -16,7 +17,7 @@ namespace {
 
 constexpr int ROWS = 64, CHUNK = 64, MAX_GROUPS = 3, MAX_STAGES = 8;
 constexpr int ROW_BYTES = 128, PANEL_BYTES = 64 * ROW_BYTES; // a panel is 64 swizzled rows of 64 halves
-constexpr int BARRIER_BYTES = 8 * (4 * MAX_STAGES + 2 * MAX_GROUPS);
+constexpr int BARRIER_BYTES = 8 * (4 * MAX_STAGES + 3 * MAX_GROUPS);
 
 // Sizes for `width` channels in and out. A chunk's weights are its rows of `up`, then its columns of `down`.
 struct Sizes {
@@ -35,6 +36,7 @@ struct Params {
     int64_t residual_pitch, output_pitch;
     ci_activation activation;
     int rows, out_channels, chunks, stages, shift_bytes;
+    bool in_turn;
     bool backwards; // every other step takes its rows last to first, and so starts on what is still in L2
 };
 
@@ -65,6 +67,7 @@ struct Shared {
     __device__ uint32_t empty(int stage, int half) const { return full(MAX_STAGES + stage, half); }
     __device__ uint32_t input_full(int group) const { return full(2 * MAX_STAGES + group, 0); }
     __device__ uint32_t input_empty(int group) const { return full(2 * MAX_STAGES + group, 1); }
+    __device__ uint32_t turns() const { return input_full(MAX_GROUPS); }
 };
 
 // A warpgroup whose rows in the last lap lie beyond the tensor works on zeros.
@@ -160,8 +163,10 @@ template <int WIDTH>
 CI_DEVICE void multiply(const Params &p, const Shared<WIDTH> &shared, int group, int groups) {
     constexpr int UP = 0, DOWN = 1;
     constexpr bool FETCH_EARLY = WIDTH <= 96; // wider sums leave no registers for the residual to wait in
+    constexpr bool OVERLAP = WIDTH <= 128;    // nor for two products at once
     const float4 *shifts = (const float4 *)(shared_memory() + (shared.shifts - shared.inputs));
     const bool streamed = p.stages < p.chunks, leads = threadIdx.x % 32 == 0;
+    Rota rota(shared.turns(), group, groups, p.in_turn);
     const uint64_t input = swizzled_operand(shared.input(group));
     wait_for_inputs();
 
@@ -190,6 +195,8 @@ CI_DEVICE void multiply(const Params &p, const Shared<WIDTH> &shared, int group,
                 wgmma(hidden, input + at, up + at, 1);
             }
             wgmma_commit();
+            if (OVERLAP && chunk > 0)
+                rota.pass();
             wgmma_wait<0>(); // also for the last chunk's second product
             pin_all(hidden);
             if (leads && streamed)
@@ -204,12 +211,15 @@ CI_DEVICE void multiply(const Params &p, const Shared<WIDTH> &shared, int group,
             barrier_wait(shared.full(stage, DOWN), parity);
             const uint64_t down = swizzled_operand(shared.weights(stage, DOWN));
             pin_all(activated);
+            rota.take();
             wgmma_fence();
 #pragma unroll
             for (int k = 0; k < CHUNK / 16; k++)
                 wgmma(sums, *(const uint32_t(*)[4])(activated + 4 * k), down + 2 * k, 1);
             wgmma_commit();
-            if (WIDTH > 128) // there are no registers for two products at once
+            if (!OVERLAP || chunk == p.chunks - 1)
+                rota.pass();
+            if (!OVERLAP)
                 wgmma_wait<0>();
             previous = stage;
             if (++stage == p.stages)
@@ -237,6 +247,8 @@ __global__ void __launch_bounds__(128 * (MAX_GROUPS + 1), 1) mlp(const __grid_co
         barrier_init(shared.full(0, threadIdx.x), 1), barrier_init(shared.empty(0, threadIdx.x), 4 * groups);
     if (threadIdx.x < MAX_GROUPS)
         barrier_init(shared.input_full(threadIdx.x), 1), barrier_init(shared.input_empty(threadIdx.x), 4);
+    if (threadIdx.x < MAX_GROUPS)
+        barrier_init(shared.turns() + 8 * threadIdx.x, 4);
     barrier_init_fence();
     __syncthreads();
 
@@ -272,7 +284,7 @@ int fixed_bytes(const State &s, int groups) {
     return groups * Sizes(s.width).up_bytes + s.params.shift_bytes + BARRIER_BYTES;
 }
 
-// The variant is the number of multiplying warpgroups.
+// The variant is the number of multiplying warpgroups, plus 10 if they keep to a rota.
 void propose(ci_step *step) {
     State &s = *(State *)step->state;
     Params &p = s.params;
@@ -292,10 +304,13 @@ void propose(ci_step *step) {
     for (int groups = 1; groups <= ci_min(tiles, MAX_GROUPS); groups++) {
         const int room = (device.shared_bytes - fixed_bytes(s, groups)) / Sizes(s.width).chunk_bytes;
         p.stages = (int)ci_min(ci_min(room, MAX_STAGES), p.chunks);
-        const double chunk_cycles = fmax(4 * s.width + 600, groups * fmax(5 * s.width, 450));
-        const double cycles = (double)ci_ceil_div(tiles, groups) * (p.chunks * chunk_cycles + 800);
+        const double chunk = 0.22 + 0.0024 * s.width + groups * (0.18 + 0.00167 * s.width);
+        const double cost =
+            fmax(0.8 + (double)ci_ceil_div(tiles, groups) * p.chunks * chunk, ci_roofline(step, 0.85, 0.8));
         if (p.stages >= ci_min(p.chunks, 2))
-            ci_offer(step, groups, fmax(2 + cycles / 1700, ci_roofline(step, 0.85, 0.8)));
+            ci_offer(step, groups, cost);
+        if (p.stages >= ci_min(p.chunks, 2) && groups > 1)
+            ci_offer(step, 10 + groups, 1.01 * cost);
     }
 }
 
@@ -346,6 +361,7 @@ cinfer_status prepare(ci_step *step) {
     p.output = (half *)s.down.output.node->tensor.data;
     p.output_pitch = s.down.output.pitch;
     p.out_channels = s.down.out_channels;
+    p.in_turn = step->variant > 10;
     p.backwards = step->position % 2;
     p.activation = s.up.activation;
     const ci_map_source input = {s.up.input.node->tensor.data, 2, {s.up.in_channels, p.rows}, {1, s.up.input.pitch}};
@@ -357,7 +373,8 @@ cinfer_status prepare(ci_step *step) {
 
 cinfer_status run(ci_step *step) {
     const State &s = *(State *)step->state;
-    const int groups = step->variant, bytes = fixed_bytes(s, groups) + s.params.stages * Sizes(s.width).chunk_bytes;
+    const int groups = step->variant % 10,
+              bytes = fixed_bytes(s, groups) + s.params.stages * Sizes(s.width).chunk_bytes;
     const int64_t blocks = ci_min(ci_ceil_div(s.params.rows, ROWS), step->context->device.multiprocessors);
     const auto *chosen = KERNELS;
     while (chosen->width != s.width)

@@ -243,7 +243,7 @@ double arrange(const ci_step *step, State &s, int strips, int height) {
                                 (height > 2 ? 250.0 * fmin(c.in_h, height + (K - 1) * (1 - 1.0 / p.down.value))
                                             : 196.0 * height + 35 * (height + K - 1));
     const double cycles = (double)ci_ceil_div(p.tiles, s.shape.grid.x) * instructions * (busy + 0.6);
-    return fmax(1.8 + cycles / 1750, ci_roofline(step, 0.8, 1));
+    return fmax(0.9 + cycles / 1580, ci_roofline(step, 0.8, 1) - 0.5);
 }
 
 void propose(ci_step *step) {

@@ -123,6 +123,9 @@ bool cover_addition(ci_step *step, State &s) {
            ci_cover(step, add);
 }
 
+// It is leaner than the launch that the roofline allows for.
+double estimate(const ci_step *step) { return ci_roofline(step, 0.92, 1) - 0.6; }
+
 void propose(ci_step *step) {
     State &s = *(State *)step->state;
     const ci_layer_norm_task t = ci_layer_norm_task_of(step->node);
@@ -132,9 +135,9 @@ void propose(ci_step *step) {
     if (t.rows > 1 || t.groups >= 1 << 30 || lanes_for(vectors, s.each) > MAX_LANES || !vector_pitch(s.input) ||
         !vector_pitch(step->node))
         return ci_decline(step, "it needs one axis of up to 1024 whole vectors of 16 bytes");
-    ci_offer(step, 0, ci_roofline(step, 0.85, 1));
+    ci_offer(step, 0, estimate(step));
     if (cover_addition(step, s))
-        ci_offer(step, 0, ci_roofline(step, 0.85, 1));
+        ci_offer(step, 0, estimate(step));
 }
 
 cinfer_status prepare(ci_step *step) {
