@@ -22,7 +22,7 @@ CI_INLINE int64_t count_tiles(const ci_attention_task &t) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(TILE_THREADS) attend(ci_attention_task t) {
+__global__ void __launch_bounds__(TILE_THREADS, 2) attend(ci_attention_task t) {
     float *weights = (float *)(shared_memory() + TILE_SHARED_BYTES); // [queries][keys]
     const int64_t across = ci_ceil_div(t.value_size, TILE), down = ci_ceil_div(t.queries, TILE);
     wait_for_inputs();

@@ -23,9 +23,9 @@ static inline bool has_vector_rows(const ci_node *node) {
         return h.column == 1 && (n->offset | h.batch | h.head | h.row) % 8 == 0;
     };
     return node->tensor.dtype == CI_F16 && (t.size | t.value_size) % 8 == 0 && t.keys < 1 << 30 &&
-           t.batch * t.heads * t.queries < 1 << 30 && (!t.masked || t.scale > 1e-9f) &&
-           aligned(node->inputs[0], t.query) && aligned(node->inputs[1], t.key) && aligned(node->inputs[2], t.value) &&
-           aligned(node, t.output);
+           t.batch * t.heads * t.queries < 1 << 30 &&
+           (!t.masked || (t.scale > 1e-9f && t.keys * t.mask.column < 1 << 30)) && aligned(node->inputs[0], t.query) &&
+           aligned(node->inputs[1], t.key) && aligned(node->inputs[2], t.value) && aligned(node, t.output);
 }
 
 // Adds the mask to unscaled scores, and hides the keys that are absent or in the future.
@@ -45,7 +45,7 @@ CI_DEVICE void mask_scores(float (&scores)[N], const ci_attention_task &t, int b
 #pragma unroll
             for (int i = 0; i < N / 2; i++)
                 scores[i / 2 * 4 + 2 * h + i % 2] +=
-                    unscale * (float)mask[min(key + i / 2 * 8 + i % 2, keys - 1) * t.mask.column];
+                    unscale * (float)mask[(uint32_t)min(key + i / 2 * 8 + i % 2, keys - 1) * (uint32_t)t.mask.column];
         }
 #pragma unroll
         for (int i = 0; i < N / 2; i++)

@@ -28,7 +28,7 @@ struct State {
 
 // A row of more than a warp has the block to itself.
 CI_DEVICE float sum_over_row(float x, int lanes) {
-    x = sum_within_warp(x, lanes);
+    x = sum_within_warp(x, min(lanes, 32));
     if (lanes <= 32)
         return x;
     float *partial = (float *)shared_memory();

@@ -12,11 +12,10 @@ static inline int lanes_for(int64_t vectors, int each) {
     return lanes;
 }
 
-CI_DEVICE float sum_within_warp(float x, int lanes) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2)
-        if (distance < lanes)
-            x += __shfl_xor_sync(~0u, x, distance);
+CI_DEVICE float sum_within_warp(float x, unsigned lanes) {
+#pragma unroll 1
+    for (unsigned distance = lanes / 2; distance; distance /= 2)
+        x += __shfl_xor_sync(~0u, x, distance);
     return x;
 }
 
