@@ -77,6 +77,16 @@ def test_a_multi_label_checkpoint_of_imagenets_size_gets_no_labels(path, tmp_pat
     assert_top(result, torch.tensor(wanted[0]).sigmoid().numpy(), None)
 
 
+def test_a_transformer_tuned_at_another_size(path, tmp_path, run):
+    module = zoo.randomise(timm.create_model("test_vit", img_size=64, num_classes=3), None)
+    torch.save(module.state_dict(), tmp_path / "vit.pt")
+    assert (
+        export("timm:test_vit", path, "--checkpoint", tmp_path / "vit.pt", "--num-classes", 3, "--shape", "64,64") == 0
+    )
+    assert model_file(path)["inputs"][0]["shape"] == ["batch", 3, 64, 64]
+    assert run()[1].shape == (1, 3)
+
+
 def test_a_segmentation_checkpoint_with_an_auxiliary_head(path, tmp_path, run):
     module = zoo.build("deeplabv3_mobilenet_v3_large", num_classes=2, aux_loss=True)
     torch.save(module.state_dict(), tmp_path / "masks.pth")
@@ -166,6 +176,15 @@ def test_a_checkpoint_over_a_folder_drops_its_labels(folder, path, tmp_path, run
     assert export(f"hf:{folder}", path, "--checkpoint", tmp_path / "two.pt", "--num-classes", 2) == 0
     assert "labels" not in model_file(path)["outputs"][0]
     assert run()[1].tolist() == [[1, 2]]
+
+
+def test_the_original_is_never_overwritten(folder, capsys):
+    weights = folder / "model.safetensors"
+    before = weights.read_bytes()
+    assert export(f"hf:{folder}", folder / "model.json") == 1
+    assert export("timm:resnet18", folder / "model.json", "--checkpoint", weights) == 1
+    assert capsys.readouterr().err.count("would be overwritten") == 2
+    assert weights.read_bytes() == before
 
 
 def test_a_processor_that_no_recipe_matches_is_refused(folder, path, capsys):

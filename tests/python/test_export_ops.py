@@ -145,6 +145,7 @@ PATTERNS = {
     "layer_norm": (channel_norm, IMAGE, ["layer_norm"]),
     "dense": (lambda x: x @ ramp(12, 5) + ramp(5), TOKENS, ["dense"]),
     "pool": (lambda x: x.mean((-2, -1)), IMAGE, ["pool2d"]),
+    "whole_image": (lambda x: F.avg_pool2d(x, x.shape[2:]), IMAGE, ["pool2d"]),
     "frozen_batch_norm": (
         Function(lambda x, conv: conv(x) * ramp(1, 4, 1, 1) + ramp(4, 1, 1).cos(), nn.Conv2d(6, 4, 1)),
         IMAGE,
@@ -179,5 +180,6 @@ def test_operation(name, tmp_path):
 def test_pattern(name, tmp_path):
     module, shape, expected = PATTERNS[name]
     export_and_compare(module, shape, tmp_path / "model.json")
+    assert shape != IMAGE or model_file(tmp_path / "model.json")["inputs"][0]["shape"][2:] == ["height", "width"]
     helpers = ("constant", "reshape", "flatten", "permute", "slice")
     assert [kind for kind in layer_types(tmp_path / "model.json") if kind not in helpers] == expected

@@ -90,7 +90,17 @@ def _recipe(args: argparse.Namespace, published: dict[str, Any]) -> dict[str, An
     return recipe | ({"letterbox": {"size": args.letterbox}} if args.letterbox else {})
 
 
+def _spare_sources(args: argparse.Namespace, library: str, name: str) -> None:
+    sources = [args.checkpoint] if args.checkpoint else []
+    if library == "hf":
+        sources += [Path(name, file) for file in ("model.safetensors", "config.json", "preprocessor_config.json")]
+    for written in (args.output, args.output.with_suffix(".safetensors")):
+        if written.exists() and any(source.exists() and source.samefile(written) for source in sources):
+            raise ExportError(f"{written} is part of the original, and would be overwritten: choose another name")
+
+
 def _export(args: argparse.Namespace, library: str, name: str) -> None:
+    _spare_sources(args, library, name)
     decoding = _given(args, "scores", "head", "threshold", "iou")
     options = _given(args, "task", "labels", "precision", "weights", "check")
     if not library:

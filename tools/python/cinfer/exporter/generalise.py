@@ -80,6 +80,9 @@ class _Merger:
         return layer
 
     def _attributes(self, layer: Layer, a: Layer, b: Layer) -> bool:
+        if _pools_whole_image(a) and _pools_whole_image(b):
+            layer.attrs = {"mode": a.attrs["mode"], "output_size": [1, 1]}
+            return True
         changed = {key for key in a.attrs.keys() | b.attrs.keys() if a.attrs.get(key) != b.attrs.get(key)}
         if not changed:
             return True
@@ -154,6 +157,11 @@ class _Merger:
                 if source.type == "expand" and self.sizes[other] == self.sizes[layer]:
                     layer.inputs[side] = source.inputs[0]
         self.graph.prune()
+
+
+def _pools_whole_image(layer: Layer) -> bool:
+    covers = layer.type == "pool2d" and tuple(layer.attrs.get("kernel", ())) == layer.inputs[0].shape[2:]
+    return covers and not any(layer.attrs["padding"]) and "same" not in layer.attrs
 
 
 def _same_weights(a: Layer, b: Layer) -> bool:

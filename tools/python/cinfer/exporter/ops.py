@@ -132,13 +132,7 @@ def conv(graph: Graph, x: Value, weight: Value, bias: Value | None, groups: int,
 
 
 def pool(graph: Graph, x: Value, mode: str, **attrs: Any) -> Value:
-    def run(image: Value) -> Value:
-        padded = any(attrs["padding"]) or attrs.get("same", "none") != "none"
-        if tuple(attrs["kernel"]) == image.shape[2:] and not padded:
-            return adaptive_pool(graph, image, mode, [1, 1])
-        return apply(graph, "pool2d", image, mode=mode, **attrs)
-
-    return _as_image(graph, x, run)
+    return _as_image(graph, x, lambda x: apply(graph, "pool2d", x, mode=mode, **attrs))
 
 
 def adaptive_pool(graph: Graph, x: Value, mode: str, size: Sequence[int]) -> Value:

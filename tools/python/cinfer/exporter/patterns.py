@@ -43,7 +43,13 @@ def _amended(graph: Graph, layer: Layer, source: Layer, weights: dict[str, Array
 
 # Exporters write one function in many ways. All of them give the same values, so it is values that are compared.
 _POINTS = np.concatenate([np.linspace(-8, 8, 129) + 0.01, [-1e4, -100, -20, 20, 100, 1e4]])
-_BINARY: dict[str, Callable[..., Array]] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power}
+_BINARY: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "pow": np.power,
+}
 _erf = np.vectorize(math.erf)
 _PARTS: dict[str, Callable[..., Array]] = {
     "clip": lambda x, min=-np.inf, max=np.inf: np.clip(x, min, max),

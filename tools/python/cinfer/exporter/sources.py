@@ -49,7 +49,10 @@ def _timm(request: Request) -> Source:
 
     state = read_checkpoint(request.checkpoint) if request.checkpoint else None
     name = f"hf-hub:{request.name}" if "/" in request.name and ":" not in request.name else request.name
-    module: Any = timm.create_model(name, pretrained=state is None, **request.classes)
+    options = request.classes
+    if request.size and timm.is_model(name) and timm.get_pretrained_cfg_value(name, "fixed_input_size"):
+        options["img_size"] = request.size
+    module: Any = timm.create_model(name, pretrained=state is None, **options)
     config = resolve_model_data_config(module)
     channels = config["input_size"][0]
     if request.size:
