@@ -175,8 +175,8 @@ def _depth_to_space(graph: Graph, x: Value, blocksize: int, mode: str = "DCR") -
     return ops.apply(graph, "pixel_shuffle", x, factor=blocksize)
 
 
-_UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Mish Neg Reciprocal Relu Round Sigmoid
-    Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"""
+_UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Mish Neg Reciprocal Relu
+    Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"""
 _REDUCTIONS = "l1 l2 log_sum log_sum_exp max mean min prod sum sum_square"
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -210,6 +210,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "LpPool": windows.norm_pool,
     "GlobalAveragePool": lambda g, x: ops.reduce(g, x, "mean", range(2, x.ndim), True),
     "GlobalMaxPool": lambda g, x: ops.reduce(g, x, "max", range(2, x.ndim), True),
+    "GlobalLpPool": windows.global_norm_pool,
     "Resize": windows.resize,
     "Upsample": windows.upsample,
     # Statistics.

@@ -78,6 +78,11 @@ def norm_pool(graph: Graph, x: Value, p: int = 2, ceil_mode: int = 0, **window: 
     return ops.binary(graph, "pow", total, 1 / p)
 
 
+def global_norm_pool(graph: Graph, x: Value, p: float = 2) -> Value:
+    powers = ops.binary(graph, "pow", ops.activation(graph, x, "abs"), p)
+    return ops.binary(graph, "pow", ops.reduce(graph, powers, "sum", range(2, x.ndim), True), 1 / p)
+
+
 def _resize_axes(graph: Graph, x: Value, wanted: dict[int, Any], by_size: bool, **attrs: Any) -> Value:
     """`wanted` holds a size or a scale for some axes. Any two may change, as in a channels-last image."""
     unchanged = list(x.shape) if by_size else [1] * x.ndim
@@ -117,7 +122,6 @@ def resize(
     by_size = bool(target)
     if not by_size:
         target = ops.fixed(scales, "scales").tolist()
-        coordinates += "_unrounded" * (coordinates == "align_corners" and any(scale % 1 for scale in target))
     elif keep_aspect_ratio_policy != "stretch":
         current = np.array(x.shape)[axes]
         scale = (np.min if keep_aspect_ratio_policy == "not_larger" else np.max)(target / current)
