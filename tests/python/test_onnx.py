@@ -122,6 +122,12 @@ def test_older_forms_pass_the_check_against_onnx_runtime(opset, body, tmp_path):
     assert model_file(tmp_path / "old.json")["inputs"][0]["shape"] == ["batch", 2, 4, 5]
 
 
+def test_a_scalar_input_becomes_a_list_of_one(tmp_path):
+    source = write(tmp_path / "gain.onnx", "(float[N, 2] x, float gain) => (float[N, 2] y) { y = Mul(x, gain) }")
+    cinfer.export(source, tmp_path / "gain.json")
+    assert cinfer.load(tmp_path / "gain.json", "cpu")(np.ones((1, 2)), np.array([3.0])).tolist() == [[3, 3]]
+
+
 def test_a_batch_of_one_stays_where_images_would_mix(tmp_path, caplog):
     source = write(tmp_path / "mix.onnx", "(float[1, 4] x) => (float[1, 4] y) { y = Softmax<axis = 0>(x) }")
     cinfer.export(source, tmp_path / "mix.json")

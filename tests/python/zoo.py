@@ -104,7 +104,7 @@ class Yolo(nn.Module):
         rows, columns = torch.meshgrid(*(torch.arange(size) + 0.5 for size in level.shape[2:]), indexing="ij")
         centres = torch.stack([columns, rows]).flatten(1).to(level)
         bins, scores = level.flatten(2).split([4 * self.BINS, level.shape[1] - 4 * self.BINS], 1)
-        shares = bins.view(len(level), 4, self.BINS, -1).transpose(2, 3).softmax(3)
+        shares = bins.view(level.shape[0], 4, self.BINS, -1).transpose(2, 3).softmax(3)
         before, after = (shares @ torch.arange(self.BINS).to(level)).chunk(2, 1)
         result = torch.cat([centres + (after - before) / 2, before + after, scores.sigmoid()], 1)
         result[:, :4] *= stride
