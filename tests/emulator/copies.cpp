@@ -143,11 +143,13 @@ struct Transfer {
         });
     }
 
+    // Like an H100, this writes all of a 16-byte unit that a row ends in.
     void store() const {
         for (const int coordinate : start)
             REQUIRE(coordinate >= 0, "a stored box starts at the negative coordinate %d", coordinate);
-        self->stores.started.push_back(
-            [*this] { for_each_unit([](char *unit, half *global, int bytes) { memcpy(global, unit, bytes); }); });
+        self->stores.started.push_back([*this] {
+            for_each_unit([](char *unit, half *global, int bytes) { memcpy(global, unit, bytes ? 16 : 0); });
+        });
     }
 };
 

@@ -26,7 +26,7 @@ std::recursive_mutex device_lock;
 std::map<const char *, size_t> allocations;
 std::map<void *, ci_gpu_graph *> captures; // by stream
 
-cinfer_status submit(void *stream, const ci_step *step, std::function<void()> work) {
+cinfer_status submit(void *stream, ci_step *step, std::function<void()> work) {
     const std::lock_guard lock(device_lock);
     if (step && step->graph_to_update) {
         for (auto &node : ((const ci_gpu_graph *)step->graph_to_update)->nodes)
@@ -34,6 +34,8 @@ cinfer_status submit(void *stream, const ci_step *step, std::function<void()> wo
                 node.work = work;
     } else if (captures.contains(stream)) {
         captures[stream]->nodes.push_back({step, work});
+        if (step && ci_step_touches_port(step))
+            step->graph_node = captures[stream];
     } else {
         work();
     }
