@@ -1,6 +1,6 @@
 #include "activation/functions.h"
 #include "common/walk.cuh"
-#include "elementwise/elementwise.h"
+#include "elementwise/whole_vectors.cuh"
 #include "product/epilogue.cuh"
 
 #include <type_traits>
@@ -109,6 +109,9 @@ cinfer_status launch_elementwise(ci_step *step, const ci_elementwise *job) {
     bool wide = has_vectors(walk, 0, job->output, WIDE<T>);
     for (int i = 0; i < 3; i++)
         wide = wide && (!walk.strides[0][i + 1] || has_vectors(walk, i + 1, job->inputs[i], WIDE<T>));
+    cinfer_status status;
+    if (wide && compute_whole_vectors(step, *job, walk, &status))
+        return status;
     Params p = {Walk<4>::of(walk, wide ? WIDE<T> : 1), job->operation, job->activation, job->output->data};
     for (int i = 0; i < 3; i++)
         p.inputs[i] = job->inputs[i] ? job->inputs[i]->data : nullptr;

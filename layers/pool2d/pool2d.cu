@@ -85,7 +85,7 @@ auto kernel_for(const ci_node *node) {
 void propose(ci_step *step) {
     const int64_t tiles =
         ci_ceil_div(ci_pool2d_window(step->node, 0).kernel, 3) * ci_ceil_div(ci_pool2d_window(step->node, 1).kernel, 3);
-    ci_offer(step, 0, ci_roofline(step, 0.8, 1) + 0.3 * (double)(tiles - 1));
+    ci_offer(step, 0, ci_roofline(step, 0.8, 1) + 0.6 * (double)(tiles - 1));
 }
 
 cinfer_status run(ci_step *step) {

@@ -1,18 +1,10 @@
 #include "reduce/lines.cuh"
-#include "reduce/reduce.h"
+#include "reduce/pass.cuh"
 
 namespace {
 
-struct Params {
+struct Params : ReductionPass {
     Lines lines;
-    ci_reducer function;
-    bool from_terms, to_result; // else from the totals of parts, or to them
-    float count;
-    const void *input;
-    const float *centre;
-    void *output;
-    ci_dtype output_type;
-    int64_t part_stride;
 };
 
 // The rare cases are calls, which keeps the kernels short.
@@ -60,14 +52,11 @@ __global__ void __launch_bounds__(MOST_LINE_THREADS) reduction(const __grid_cons
     if (p.lines.lane())
         return;
 #pragma unroll
-    for (int i = 0; i < M; i++) {
-        const int64_t at = own.offsets[1] + i * across[1] + blockIdx.y * p.part_stride;
-        const float y = !p.to_result ? totals[i] : f == CI_MEAN ? totals[i] / p.count : any_finish(f, totals[i]);
-        if (i < own.count && p.output_type == CI_F32)
-            ((float *)p.output)[at] = y;
-        else if (i < own.count)
-            ((half *)p.output)[at] = (half)y;
-    }
+    for (int i = 0; i < M; i++)
+        if (i < own.count)
+            p.store(own.offsets[1] + i * across[1], !p.to_result   ? totals[i]
+                                                    : f == CI_MEAN ? totals[i] / p.count
+                                                                   : any_finish(f, totals[i]));
 }
 
 template <class T>
@@ -75,34 +64,33 @@ auto kernel_for(const Lines &lines) {
     return lines.choose(reduction<T, 1, 1>, reduction<T, WIDE<T>, 1>, reduction<T, WIDE<T>, WIDE<T>>);
 }
 
-cinfer_status launch_pass(ci_step *step, Params p, const ci_reduction &job, int64_t parts) {
+cinfer_status launch_pass(ci_step *step, ReductionPass pass, const ci_reduction &job) {
+    pass.input = job.input->data;
+    pass.centre = job.centre ? (const float *)job.centre->data : nullptr;
+    pass.output = job.output->data;
+    pass.output_type = job.output->dtype;
+    cinfer_status status;
+    if (reduce_pixels(step, pass, job, &status))
+        return status;
     const ci_tensor *const tensors[CI_MAX_WALKED] = {job.input, job.output, job.centre};
-    p.lines = Lines::of(step, tensors, 1, job.axes, parts);
-    p.input = job.input->data;
-    p.centre = job.centre ? (const float *)job.centre->data : nullptr;
-    p.output = job.output->data;
-    p.output_type = job.output->dtype;
+    const Params p = {pass, Lines::of(step, tensors, 1, job.axes, pass.parts)};
     const auto kernel = job.input->dtype == CI_F32 ? kernel_for<float>(p.lines) : kernel_for<half>(p.lines);
-    return launch(step, kernel, p.lines.grid(parts), p);
+    return launch(step, kernel, p.lines.grid(pass.parts), p);
 }
 
 } // namespace
 
 cinfer_status ci_reduction_on_gpu(ci_step *step, const ci_reduction *job) {
-    Params p = {.function = job->function, .from_terms = true, .to_result = true};
-    p.count = (float)(ci_shape_count(&job->input->shape) / ci_shape_count(&job->output->shape));
+    const int64_t count = ci_shape_count(&job->input->shape) / ci_shape_count(&job->output->shape);
     ci_tensor parts;
     int axis;
     if (!ci_reduction_parts(step, job, &parts, &axis))
-        return launch_pass(step, p, *job, 1);
+        return launch_pass(step, {job->function, true, true, (float)count, 1}, *job);
 
-    Params first = p;
-    first.to_result = false;
-    first.part_stride = parts.strides[axis];
     ci_tensor first_part = parts;
     first_part.shape.dims[axis] = 1;
-    CI_TRY(launch_pass(step, first, {job->function, job->axes, job->input, &first_part, job->centre},
-                       parts.shape.dims[axis]));
-    p.from_terms = false;
-    return launch_pass(step, p, {job->function, job->axes, &parts, job->output}, 1);
+    CI_TRY(launch_pass(step, {job->function, true, false, (float)count, parts.shape.dims[axis], parts.strides[axis]},
+                       {job->function, job->axes, job->input, &first_part, job->centre}));
+    return launch_pass(step, {job->function, false, true, (float)count, 1},
+                       {job->function, job->axes, &parts, job->output});
 }
