@@ -33,8 +33,8 @@ static cinfer_status copy_string(ci_pool *pool, const cJSON *object, const char 
 /* ---------------------------------------------------------------- inputs */
 
 static cinfer_status parse_input_shape(ci_pool *pool, const cJSON *list, ci_input *input) {
-    const char *rule = "a list of 1 to 8 sizes, each a positive integer or a name such as \"batch\"";
-    if (!cJSON_IsArray(list) || !list->child || cJSON_GetArraySize(list) > CI_MAX_RANK)
+    const char *rule = "a list of up to 8 sizes, each a positive integer or a name such as \"batch\"";
+    if (!cJSON_IsArray(list) || cJSON_GetArraySize(list) > CI_MAX_RANK)
         return ci_json_fail("shape", rule, list);
     double elements = 1;
     for (const cJSON *size = list->child; size; size = size->next) {

@@ -99,6 +99,12 @@ def test_several_inputs(tmp_path):
         net(np.zeros((1, 2)), np.zeros((3, 2)))
 
 
+def test_a_scalar_input(tmp_path):
+    layers = [{"name": "y", "type": "mul", "inputs": ["x", "x"]}]
+    net = cinfer.load(write_model(tmp_path / "m.json", [{"name": "x", "shape": []}], layers, [{"layer": "y"}]), "cpu")
+    assert net(3.0).tolist() == 9
+
+
 def test_image_files(net, photo):
     for source in (photo, str(photo), photo.read_bytes(), [photo]):
         close(net(source), PHOTO_SCORES)

@@ -224,7 +224,7 @@ def grow_header(files):
         (lambda f: f.replace("0.485}", f"[{'0,' * 15_000_000}0]}}"), "more values than the limit"),
         (lambda f: f.update(layers=[{"name": str(i), "type": "copy"} for i in range(200_000)]), "more layers"),
         (lambda f: f.update(outputs=[{"layer": "fc"}] * 1025), "past the limit of 1024"),
-        (lambda f: f.update(inputs=[{"name": "image", "shape": [1] * 9}]), "1 to 8 sizes"),
+        (lambda f: f.update(inputs=[{"name": "image", "shape": [1] * 9}]), "up to 8 sizes"),
         (lambda f: f.update(inputs=[{"name": "image", "shape": [2**30] * 4}]), "2^40 elements"),
     ],
 )
