@@ -30,6 +30,7 @@ typedef struct ci_step {
     struct ci_offers *offers;
     struct ci_hold *holds;
     void *graph_node, *graph_to_update;
+    bool updated;
 } ci_step;
 
 typedef struct ci_impl {
@@ -42,8 +43,8 @@ typedef struct ci_impl {
     void (*propose)(ci_step *step);
     /* Optional: packs weights and fixes launch arguments. It is called again, after `release`, if tensors move. */
     cinfer_status (*prepare)(ci_step *step);
-    /* On a GPU it only enqueues on step->context->stream: it allocates, chooses and waits for nothing. A step that
-     * touches a port launches exactly one kernel, and reads the port's `data` here. */
+    /* On a GPU it only enqueues on step->context->stream: it allocates, chooses and waits for nothing. Only a step's
+     * first kernel may touch a port, whose `data` it reads here. */
     cinfer_status (*run)(ci_step *step);
     /* Optional: undoes `prepare`, a failed one too. */
     void (*release)(ci_step *step);

@@ -61,6 +61,7 @@ cinfer_status ci_gpu_replay(const ci_gpu_graph *graph, void *stream) {
 
 cinfer_status ci_gpu_update(const ci_gpu_graph *graph, ci_step *step) {
     step->graph_to_update = graph->executable;
+    step->updated = false;
     const cinfer_status status = step->impl->run(step);
     step->graph_to_update = NULL;
     return status;
@@ -103,7 +104,10 @@ cinfer_status ci_launch(ci_step *step, const void *kernel, ci_launch_shape shape
     const ci_device *device = &step->context->device;
     const dim3 block = {(unsigned)shape.threads, 1, 1};
     void *arguments[] = {(void *)params};
+    if (step->graph_to_update && step->updated)
+        return CINFER_OK;
     if (step->graph_to_update) {
+        step->updated = true;
         const struct cudaKernelNodeParams node = {(void *)kernel, shape.grid, block, (unsigned)shape.shared_bytes,
                                                   arguments};
         return ci_cuda_status(cudaGraphExecKernelNodeSetParams(step->graph_to_update, step->graph_node, &node),
@@ -127,5 +131,5 @@ cinfer_status ci_launch(ci_step *step, const void *kernel, ci_launch_shape shape
     const cudaLaunchConfig_t config = {shape.grid, block, (size_t)shape.shared_bytes, step->context->stream,
                                        attributes, count};
     CI_TRY(ci_cuda_status(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel"));
-    return capturing && ci_step_touches_port(step) ? note_graph_node(step) : CINFER_OK;
+    return capturing && !step->graph_node && ci_step_touches_port(step) ? note_graph_node(step) : CINFER_OK;
 }

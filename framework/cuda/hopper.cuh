@@ -36,6 +36,11 @@ CI_DEVICE void store_matrices(uint32_t address, const uint32_t (&r)[4]) {
            "r"(r[2]), "r"(r[3]));
 }
 
+CI_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&r)[4]) {
+    CI_PTX("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(r[0]), "r"(r[1]),
+           "r"(r[2]), "r"(r[3]));
+}
+
 // ---------------------------------------------------------------- barriers: 8 bytes of shared memory each
 
 CI_DEVICE void barrier_init(uint32_t barrier, int arrivals) {
@@ -91,6 +96,9 @@ CI_DEVICE void load_bytes(uint32_t to, const void *from, int bytes, uint32_t bar
     CI_PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
            "l"(from), "r"(bytes), "r"(barrier));
 }
+CI_DEVICE void prefetch_box(const CUtensorMap &map, int x, int y) {
+    CI_PTX("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1,%2}];" ::"l"(&map), "r"(x), "r"(y));
+}
 // What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
 CI_DEVICE void load_box(uint32_t to, const CUtensorMap &map, uint32_t barrier, int x, int y) {
     CI_PTX(
@@ -110,7 +118,7 @@ CI_DEVICE void load_im2col(uint32_t to, const CUtensorMap &map, uint32_t barrier
            " [%0], [%1, {%3,%4,%5,%6}], [%2], {%7,%8};" ::"r"(to),
            "l"(&map), "r"(barrier), "r"(c), "r"(x), "r"(y), "r"(n), "h"(dx), "h"(dy));
 }
-// What lies outside the tensor is dropped.
+// What lies outside the tensor is dropped, but its innermost axis counts as whole pieces of 16 bytes.
 CI_DEVICE void store_box(uint32_t from, const CUtensorMap &map, int x, int y) {
     CI_PTX("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2,%3}], [%0];" ::"r"(from), "l"(&map), "r"(x),
            "r"(y));

@@ -34,8 +34,10 @@ typedef struct ci_plan {
  * one entry for each of the net's outputs, only `dtype` and `layout`. The first three arguments outlive the plan. */
 cinfer_status ci_plan_create(const cinfer_model *model, const cinfer_options *options, ci_context *context,
                              const cinfer_tensor *inputs, const cinfer_tensor *outputs, ci_plan **plan);
-/* Replaces the offers' estimated costs with measured ones. */
-cinfer_status ci_plan_tune(ci_plan *plan);
+/* Replaces the offers' estimated costs with measured ones. `time_chain` prepares the plan as it is chosen, and times a
+ * whole run. */
+typedef cinfer_status (*ci_chain_timer)(void *argument, double *microseconds);
+cinfer_status ci_plan_tune(ci_plan *plan, ci_chain_timer time_chain, void *argument);
 /* Chooses the offers that cover every node at the least cost, and places their tensors in an arena. It may be called
  * again with other costs. */
 cinfer_status ci_plan_choose(ci_plan *plan);

@@ -71,7 +71,7 @@ cinfer_status ci_timings_open(ci_timings *timings, const ci_device *device) {
 }
 
 bool ci_timings_find(const ci_timings *timings, uint64_t key, double *microseconds) {
-    for (size_t i = 0; i < timings->count; i++)
+    for (size_t i = timings->count; i--;)
         if (timings->entries[i].key == key) {
             *microseconds = (double)timings->entries[i].nanoseconds / 1000;
             return true;
@@ -96,4 +96,31 @@ void ci_timings_close(ci_timings *timings) {
     if (timings->file)
         fclose(timings->file);
     free(timings->entries);
+}
+
+#define HASH(hash, value) ((hash) = ci_hash(hash, &(value), sizeof(value)))
+
+static void hash_tensor(void *argument, ci_node *node) {
+    uint64_t *hash = argument;
+    const ci_tensor *tensor = &node->tensor;
+    const int64_t misalignment = node->offset % 8;
+    HASH(*hash, tensor->dtype);
+    HASH(*hash, misalignment);
+    for (int i = 0; i < tensor->shape.rank; i++) {
+        HASH(*hash, tensor->shape.dims[i]);
+        HASH(*hash, tensor->strides[i]);
+    }
+}
+
+uint64_t ci_timing_key(const ci_step *step) {
+    uint64_t hash = ci_hash(CI_HASH_SEED, step->impl->name, strlen(step->impl->name));
+    HASH(hash, step->variant);
+    for (int i = 0; i < step->node_count; i++) {
+        const ci_node *node = step->nodes[i];
+        hash = ci_hash(hash, node->type->name, strlen(node->type->name));
+        hash = ci_hash(hash, node->attrs, node->type->attrs_size);
+        HASH(hash, node->precision);
+    }
+    ci_step_visit(step, hash_tensor, &hash);
+    return hash;
 }

@@ -1,11 +1,10 @@
-/* Times each offer alone, on storage of its own. Offers that are alike in all but their weights share one time. */
+/* Times each offer alone, on storage of its own. */
 #include "core/constants.h"
 #include "cuda/gpu.h"
 #include "plan/passes.h"
 #include "plan/timings.h"
 
 #include <math.h>
-#include <string.h>
 
 enum {
     SAMPLES = 3,
@@ -56,33 +55,6 @@ cinfer_status ci_step_time(ci_step *step, double *microseconds) {
         *microseconds = fmax(many - once, 0) / more;
     }
     return CINFER_OK;
-}
-
-#define HASH(hash, value) ((hash) = ci_hash(hash, &(value), sizeof(value)))
-
-static void hash_tensor(void *argument, ci_node *node) {
-    uint64_t *hash = argument;
-    const ci_tensor *tensor = &node->tensor;
-    const int64_t misalignment = node->offset % 8;
-    HASH(*hash, tensor->dtype);
-    HASH(*hash, misalignment);
-    for (int i = 0; i < tensor->shape.rank; i++) {
-        HASH(*hash, tensor->shape.dims[i]);
-        HASH(*hash, tensor->strides[i]);
-    }
-}
-
-static uint64_t key_of(const ci_step *step) {
-    uint64_t hash = ci_hash(CI_HASH_SEED, step->impl->name, strlen(step->impl->name));
-    HASH(hash, step->variant);
-    for (int i = 0; i < step->node_count; i++) {
-        const ci_node *node = step->nodes[i];
-        hash = ci_hash(hash, node->type->name, strlen(node->type->name));
-        hash = ci_hash(hash, node->attrs, node->type->attrs_size);
-        HASH(hash, node->precision);
-    }
-    ci_step_visit(step, hash_tensor, &hash);
-    return hash;
 }
 
 /* Hands out storage from `base`, or with none only adds up the bytes. Tensors of one owner stay together. */
@@ -146,7 +118,7 @@ static cinfer_status measure_all(ci_plan *plan, ci_timings *timings, void **stor
     ci_step *previous = NULL; /* keeps its packed weights until the next offer, which often shares them, is timed */
     for (int i = 0; i < plan->offer_count; i++) {
         ci_step *offer = plan->offers[i];
-        const uint64_t key = key_of(offer);
+        const uint64_t key = ci_timing_key(offer);
         double microseconds;
         if (ci_timings_find(timings, key, &offer->cost) || !has_rival(plan, offer))
             continue;
@@ -164,13 +136,15 @@ static cinfer_status measure_all(ci_plan *plan, ci_timings *timings, void **stor
     return CINFER_OK;
 }
 
-cinfer_status ci_plan_tune(ci_plan *plan) {
+cinfer_status ci_plan_tune(ci_plan *plan, ci_chain_timer time_chain, void *argument) {
     ci_timings timings;
     void *storage = NULL;
     cinfer_status status = ci_timings_open(&timings, &plan->context->device);
     if (!status)
         status = measure_all(plan, &timings, &storage);
-    ci_timings_close(&timings);
     ci_gpu_free(storage);
+    if (!status)
+        status = ci_refine_chain(plan, &timings, time_chain, argument);
+    ci_timings_close(&timings);
     return status;
 }

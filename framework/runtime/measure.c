@@ -72,11 +72,9 @@ static cinfer_status time_steps_on_gpu(const ci_plan *plan, double *microseconds
     cinfer_status status = CINFER_OK;
     for (int i = 0; !status && i < plan->step_count; i++) {
         ci_step *step = plan->steps[i];
-        void *graph_node = step->graph_node; /* timing captures the step anew */
         ci_gpu_range_begin(step->node->layer->name);
         status = ci_step_time(step, &microseconds[i]);
         ci_gpu_range_end();
-        step->graph_node = graph_node;
     }
     return status;
 }

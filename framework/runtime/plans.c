@@ -3,6 +3,7 @@
 #include "plan/passes.h"
 #include "runtime/net.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -77,12 +78,14 @@ static cinfer_status settle(cinfer_net *net, ci_ready_plan *ready) {
     ready->graph = NULL;
     CI_TRY(ci_plan_prepare(plan, net->arena.data));
     bool capturable = net->context.device.index >= 0;
-    for (int i = 0; i < plan->step_count; i++)
+    for (int i = 0; i < plan->step_count; i++) {
         capturable &= !plan->steps[i]->uncapturable;
+        plan->steps[i]->graph_node = NULL;
+    }
+    for (int i = 0; net->own_stream && i < plan->input_count + plan->output_count; i++)
+        plan->inputs[i]->tensor.data = (char *)net->staging.data + ci_staging_offset(plan, i);
     if (!capturable)
         return CINFER_OK;
-    for (int i = 0; i < plan->input_count + plan->output_count; i++)
-        plan->inputs[i]->tensor.data = (char *)net->staging.data + ci_staging_offset(plan, i);
     CI_TRY(ci_gpu_fill(net->staging.data, 0, ci_staging_offset(plan, plan->input_count), net->own_stream));
     CI_TRY(ci_plan_run(plan));
     CI_TRY(ci_gpu_capture(&net->context, run_plan, plan, &ready->graph));
@@ -99,7 +102,8 @@ static cinfer_status grow_arena(cinfer_net *net, size_t bytes) {
     return status;
 }
 
-static cinfer_status find_room(cinfer_net *net, const ci_plan *plan) {
+static cinfer_status settle_new(cinfer_net *net, ci_ready_plan *ready) {
+    const ci_plan *plan = ready->plan;
     cinfer_status status = CINFER_OK;
     if (net->context.device.index >= 0)
         status = ci_buffer_reserve(&net->context.device, &net->staging,
@@ -110,7 +114,31 @@ static cinfer_status find_room(cinfer_net *net, const ci_plan *plan) {
         ci_net_drop_plans(net);
         ci_error_prefix("%s: an input of %s", net->model->source, ci_shape_text(&plan->inputs[0]->tensor.shape).text);
     }
-    return status;
+    return status ? status : settle(net, ready);
+}
+
+typedef struct {
+    cinfer_net *net;
+    ci_ready_plan *ready;
+} trial;
+
+enum { TRIAL_RUNS = 4, TRIAL_SAMPLES = 4 };
+
+static cinfer_status enqueue_runs(void *ready) {
+    for (int i = 0; i < TRIAL_RUNS; i++)
+        CI_TRY(ci_enqueue(ready));
+    return CINFER_OK;
+}
+
+static cinfer_status time_chain(void *argument, double *microseconds) {
+    const trial *t = argument;
+    float milliseconds[TRIAL_SAMPLES];
+    CI_TRY(settle_new(t->net, t->ready));
+    CI_TRY(ci_gpu_time(t->net->own_stream, enqueue_runs, t->ready, TRIAL_SAMPLES, milliseconds));
+    *microseconds = INFINITY;
+    for (int i = 0; i < TRIAL_SAMPLES; i++)
+        *microseconds = fmin(*microseconds, 1000.0 * milliseconds[i] / TRIAL_RUNS);
+    return CINFER_OK;
 }
 
 static cinfer_status make(cinfer_net *net, const cinfer_tensor *inputs, const cinfer_tensor *outputs,
@@ -125,10 +153,9 @@ static cinfer_status make(cinfer_net *net, const cinfer_tensor *inputs, const ci
         CI_TRY(ci_gpu_wait_all()); /* runs on the caller's streams may still use the arena */
     CI_TRY(ci_plan_create(net->model, net->options, &net->context, inputs, ready->ports + input_count, &ready->plan));
     if (net->context.tune)
-        CI_TRY(ci_plan_tune(ready->plan));
+        CI_TRY(ci_plan_tune(ready->plan, time_chain, &(trial){net, ready}));
     CI_TRY(ci_plan_choose(ready->plan));
-    CI_TRY(find_room(net, ready->plan));
-    return settle(net, ready);
+    return settle_new(net, ready);
 }
 
 cinfer_status ci_net_plan(cinfer_net *net, const cinfer_tensor *inputs, int input_count, const cinfer_tensor *outputs,

@@ -94,7 +94,7 @@ struct Outlet {
 };
 
 // mma leaves a lane two adjacent columns in each of four 8-column tiles. With column i holding channel
-// adjacent_channel(i), they are eight adjacent channels of the 32.
+// adjacent_channel(i), they are eight adjacent channels of the 32. The function is its own inverse.
 CI_INLINE int adjacent_channel(int column) {
     return column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
 }

@@ -4,18 +4,24 @@
 
 #include "cuda/hopper.cuh"
 #include "cuda/registers.cuh"
+#include "cuda/tensor_map.h"
 #include "product/epilogue.cuh"
+#include "product/patches.cuh"
 
 constexpr int ROW_BYTES = 128; // 64 halves: one row of the 128-byte swizzle
 
 // A product, and the shortcut that it may have absorbed in place of a residual.
 struct Sum {
     ci_product main, shortcut; // shortcut.head may be null
+    Patches patches;           // if it has a source, `main` is a pointwise product over the patches
 
     // Covers a product that these kernels can run.
     bool match(ci_step *step, ci_node *head);
     bool match_shortcut(ci_step *step);
     int steps() const;
+    // Enqueues what has to come before the product's own kernel, and estimates it.
+    cinfer_status gather(ci_step *step) const { return patches.source ? patches.gather(step) : CINFER_OK; }
+    double gather_cost(const ci_step *step) const { return patches.source ? 2 + step->scratch_bytes / 1e6 : 0; }
 };
 
 struct Source {
@@ -32,16 +38,21 @@ struct Operands {
     int main_steps, steps;
     Divisor out_w, out_h;
 
-    // For tiles of `rows` pixels. It also gives the outlet's shift.
-    cinfer_status prepare(ci_step *step, const Sum &sum, int rows, const float **shift);
+    // For tiles of `rows` pixels, with the filters in adjacent_channel's order or their own. It also gives the shift.
+    cinfer_status prepare(ci_step *step, const Sum &sum, int rows, bool adjacent, const float **shift);
 
     __device__ const char *weights_at(int step, int channel) const {
         return weights + step * step_bytes + channel * ROW_BYTES;
     }
 };
 
+static inline ci_map_source image_source(const void *data, int64_t pitch, int channels, int width, int height,
+                                         int batch) {
+    return {data, 4, {channels, width, height, batch}, {1, pitch, pitch * width, pitch * width * height}};
+}
+
 // A map of a tensor's pixels as a matrix, in boxes of `rows` pixels by 64 channels.
-cinfer_status map_pixels(CUtensorMap *map, ci_pixels tensor, int64_t pixels, int channels, int rows);
+cinfer_status map_pixels(CUtensorMap *map, const void *data, int64_t pitch, int64_t pixels, int channels, int rows);
 
 // A position in a ring of buffers, and the parity of the lap.
 struct Ring {

@@ -144,3 +144,8 @@ bool ci_product_match_shortcut(ci_step *step, const ci_product *product, ci_prod
     step->node_count = covered;
     return false;
 }
+
+const ci_node *ci_product_source(ci_step *step, const ci_product *product) {
+    ci_node *input = product->input.node;
+    return ci_node_is(input, "copy") && ci_sole_reader(input) && ci_cover(step, input) ? input->inputs[0] : input;
+}

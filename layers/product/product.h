@@ -44,6 +44,10 @@ bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *
  */
 bool ci_product_match_shortcut(ci_step *step, const ci_product *product, ci_product *shortcut);
 
+/* For a kernel that reads any strides and element type: covers the copy that would convert the product's input, if
+ * there is one, and gives the node to read. */
+const ci_node *ci_product_source(ci_step *step, const ci_product *product);
+
 /* Follows sole readers through views that keep each element in its place, covering them, and gives the first other
  * reader, not yet covered. NULL if a node on the way has several readers. */
 ci_node *ci_reader_through_views(ci_step *step, ci_node *node);

@@ -8,14 +8,15 @@
 
 namespace {
 
-constexpr int MOST_STAGES = 24, BARRIER_BYTES = 1024, MOST_SPLITS = 8, OFFERS = 12;
-constexpr int UNIT_BYTES = 512; // a unit is one warp's 16 pixels by 8 channels: four sums in each lane
+constexpr int MOST_STAGES = 24, BARRIER_BYTES = 1024, MOST_SPLITS = 8, OFFERS = 10;
+constexpr int UNIT_BYTES = 512; // of a split sum: four floats from each lane
 
 struct Params {
     Operands operands;
     Outlet outlet;
     Divisor splits;
     int stages, inbox_units; // the latter from each block of the cluster
+    bool eager;              // lets the next kernel start even before the one ahead has ended
 };
 
 struct State {
@@ -28,7 +29,8 @@ template <int GROUPS, int BN, bool SPLIT>
 __global__ __launch_bounds__(128 * GROUPS + 32) void multiply(const __grid_constant__ Params p) {
 #if CI_HOPPER
     constexpr int BM = 64 * GROUPS, WARPS = 4 * GROUPS, STAGE_BYTES = (BM + BN) * ROW_BYTES;
-    constexpr int UNITS = WARPS * BN / 8, FINISHED = BN / (SPLIT ? 16 : 8); // the most units that a warp finishes
+    // A unit is 8 pixels of one warp, with WIDTH adjacent channels in each lane. A warp finishes FINISHED at most.
+    constexpr int WIDTH = SPLIT ? 4 : 8, UNITS = WARPS * BN / 2 / WIDTH, FINISHED = BN / 16;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     const int rank = blockIdx.x, splits = SPLIT ? p.splits.value : 1, first_channel = blockIdx.y * BN,
               first_pixel = blockIdx.z * BM;
@@ -44,6 +46,8 @@ __global__ __launch_bounds__(128 * GROUPS + 32) void multiply(const __grid_const
                    p.operands.weights_at(first_step + step, first_channel), BN * ROW_BYTES, full(stage));
     };
 
+    if (p.eager)
+        release_next_kernel();
     if (threadIdx.x <= 2 * MOST_STAGES)
         barrier_init(full(threadIdx.x), threadIdx.x / MOST_STAGES == 1 ? WARPS : 1);
     barrier_init_fence();
@@ -79,34 +83,43 @@ __global__ __launch_bounds__(128 * GROUPS + 32) void multiply(const __grid_const
         return;
     }
 
-    // Unit u is warp u % WARPS's channels from u / WARPS * 8 on. Block u % splits finishes it.
+    // Unit u is number u / WARPS of warp u % WARPS, and block u % splits finishes it. A warp's units go through its two
+    // halves of pixels, then through a lane's eight adjacent channels, then through the groups of 32.
     const Outlet &outlet = p.outlet;
-    const auto place_of = [&](int i) {
-        const int unit = (i * WARPS + warp) * splits + rank, channel = first_channel + unit / WARPS * 8 + lane % 4 * 2;
-        const bool exists = unit < UNITS && channel < outlet.channels;
-        return make_int2(exists ? channel : 0, exists ? first_pixel + unit % WARPS * 16 + lane / 4 : outlet.pixels);
+    const auto sum_index = [](int unit, int i) {
+        const int adjacent = unit / 2 * WIDTH + i;
+        return adjacent / 2 * 4 + unit % 2 * 2 + adjacent % 2;
     };
-    float2 shifts[FINISHED];
+    float values[FINISHED * WIDTH];
+    uint32_t offsets[FINISHED], residual_offsets[FINISHED]; // an offset of ~0 is outside the output
 #pragma unroll
-    for (int i = 0; i < FINISHED; i++)
-        shifts[i] = *(const float2 *)(outlet.shift + place_of(i).x);
+    for (int i = 0; i < FINISHED; i++) {
+        const uint32_t unit = (i * WARPS + warp) * splits + rank, own = SPLIT ? unit / WARPS : i,
+                       adjacent = own / 2 * WIDTH;
+        const int channel = first_channel + adjacent / 8 * 32 + lane % 4 * 8 + adjacent % 8;
+        const int pixel = first_pixel + unit % WARPS * 16 + own % 2 * 8 + lane / 4;
+        offsets[i] = unit < UNITS && channel < outlet.channels && pixel < outlet.pixels
+                         ? pixel * (int)outlet.output_pitch + channel
+                         : ~0u;
+        residual_offsets[i] = pixel * (int)outlet.residual_pitch + channel;
+        pin(offsets[i]);
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++)
+            values[i * WIDTH + j] =
+                ((const Vector<float, 4> *)(outlet.shift + (unit < UNITS ? channel : 0)))[j / 4].at[j % 4];
+    }
     if (SPLIT)
         cluster_wait(); // every inbox now exists
     wait_for_inputs();
     release_next_kernel();
 
     // All this is done while the pixels travel.
-    uint32_t residuals[2 * FINISHED], offsets[2 * FINISHED]; // an offset of ~0 is outside the output
+    using Halves = Vector<uint32_t, WIDTH / 2>;
+    Halves residuals[FINISHED];
 #pragma unroll
-    for (int i = 0; i < 2 * FINISHED; i++) {
-        const int channel = place_of(i / 2).x, pixel = place_of(i / 2).y + i % 2 * 8;
-        const bool inside = pixel < outlet.pixels;
-        residuals[i] = inside && outlet.residual
-                           ? *(const uint32_t *)(outlet.residual + (pixel * (int)outlet.residual_pitch + channel))
-                           : 0;
-        offsets[i] = inside ? pixel * (int)outlet.output_pitch + channel : ~0u;
-        pin(offsets[i]);
-    }
+    for (int i = 0; i < FINISHED; i++)
+        residuals[i] =
+            outlet.residual && offsets[i] != ~0u ? *(const Halves *)(outlet.residual + residual_offsets[i]) : Halves{};
     uint32_t targets[BN / 8], target_barriers[BN / 8];
 #pragma unroll
     for (int j = 0; SPLIT && j < BN / 8; j++) {
@@ -138,17 +151,20 @@ __global__ __launch_bounds__(128 * GROUPS + 32) void multiply(const __grid_const
     pin_all(sums);
 
     // A block stays until its whole inbox has come, and none reads another's memory, so no closing barrier is needed.
-    float values[4 * FINISHED];
-#pragma unroll
-    for (int i = 0; i < 4 * FINISHED; i++) {
-        const float2 added = unpack_halves(residuals[i / 2]);
-        values[i] = (i % 2 ? shifts[i / 4].y + added.y : shifts[i / 4].x + added.x) + (SPLIT ? 0 : sums[i]);
-    }
     if (SPLIT) {
 #pragma unroll
         for (int j = 0; j < BN / 8; j++)
-            send_to_block(targets[j], make_float4(sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]),
-                          target_barriers[j]);
+            send_to_block(
+                targets[j],
+                make_float4(sums[sum_index(j, 0)], sums[sum_index(j, 1)], sums[sum_index(j, 2)], sums[sum_index(j, 3)]),
+                target_barriers[j]);
+    }
+#pragma unroll
+    for (int i = 0; i < FINISHED * WIDTH; i++) {
+        const float2 added = unpack_halves(residuals[i / WIDTH].at[i % WIDTH / 2]);
+        values[i] += (i % 2 ? added.y : added.x) + (SPLIT ? 0 : sums[sum_index(i / WIDTH, i % WIDTH)]);
+    }
+    if (SPLIT) {
         barrier_wait(inbox_full, 0);
         const float4 *inbox = (const float4 *)(shared_memory() + inbox_at) + threadIdx.x;
 #pragma unroll
@@ -163,12 +179,16 @@ __global__ __launch_bounds__(128 * GROUPS + 32) void multiply(const __grid_const
             }
         }
     }
-    uint32_t packed[2 * FINISHED];
+    uint32_t packed[FINISHED * WIDTH / 2];
     activate_and_pack(outlet.activation, values, packed);
 #pragma unroll
-    for (int i = 0; i < 2 * FINISHED; i++)
+    for (int i = 0; i < FINISHED; i++) {
+        Halves results;
+        for (int j = 0; j < WIDTH / 2; j++)
+            results.at[j] = packed[i * WIDTH / 2 + j];
         if (offsets[i] != ~0u)
-            *(uint32_t *)(outlet.output + offsets[i]) = packed[i];
+            *(Halves *)(outlet.output + offsets[i]) = results;
+    }
 #endif
 }
 
@@ -182,7 +202,8 @@ constexpr Tile tile_of() {
 }
 const Tile TILES[] = {tile_of<1, 32>(), tile_of<1, 64>(), tile_of<1, 128>(), tile_of<2, 64>(), tile_of<2, 128>()};
 
-// A variant is tile + 10 * splits, plus 100 if it may take a whole multiprocessor's shared memory instead of half.
+// A variant is tile + 10 * splits, plus 100 if it may take a whole multiprocessor's shared memory instead of half, plus
+// 200 if it is eager.
 struct Layout {
     const Tile &tile;
     int splits, steps, inbox_units, stages, shared_bytes;
@@ -193,8 +214,8 @@ struct Layout {
         inbox_units = splits > 1 ? (int)ci_ceil_div(tile.m * tile.n / 128, splits) : 0;
         const int limit = step->context->device.shared_bytes, stage_bytes = (tile.m + tile.n) * ROW_BYTES;
         const int fixed = BARRIER_BYTES + splits * inbox_units * UNIT_BYTES;
-        stages =
-            (int)ci_min(ci_min(steps, MOST_STAGES), ((variant >= 100 ? limit : limit / 2 - 512) - fixed) / stage_bytes);
+        stages = (int)ci_min(ci_min(steps, MOST_STAGES),
+                             ((variant % 200 >= 100 ? limit : limit / 2 - 512) - fixed) / stage_bytes);
         shared_bytes = fixed + stages * stage_bytes;
         grid = dim3(splits, (unsigned)ci_ceil_div(sum.main.out_channels, tile.n),
                     (unsigned)ci_ceil_div(ci_product_pixels(&sum.main), tile.m));
@@ -206,7 +227,7 @@ struct Layout {
 double estimate(const ci_step *step, const Sum &sum, int variant) {
     const Layout l(step, sum, variant);
     const ci_device &device = step->context->device;
-    if (l.splits > sum.steps() || l.stages < ci_min(l.steps, 3) || l.blocks() > 6 * device.multiprocessors ||
+    if (l.splits > sum.steps() || l.stages < ci_min(l.steps, 3) || l.blocks() > 3 * device.multiprocessors ||
         (variant >= 100 && 2 * l.shared_bytes < device.shared_bytes) ||
         (l.tile.n > 32 && l.tile.n >= 2 * sum.main.out_channels) ||
         (l.tile.m > 64 && ci_product_pixels(&sum.main) <= 64))
@@ -235,14 +256,15 @@ void offer_best(ci_step *step, const Sum &sum) {
             best = costs[variant] < costs[best] ? variant : best;
         if (isinf(costs[best]))
             return;
-        ci_offer(step, best, costs[best]);
+        ci_offer(step, best, costs[best] + sum.gather_cost(step));
+        ci_offer(step, best + 200, costs[best] + sum.gather_cost(step) + 0.01);
         costs[best] = INFINITY;
     }
 }
 
 void propose(ci_step *step) {
     Sum &sum = ((State *)step->state)->sum;
-    if (!sum.match(step, step->node) || sum.main.out_channels % 2 ||
+    if (!sum.match(step, step->node) || sum.main.out_channels % 8 ||
         ci_product_pixels(&sum.main) * ci_max(sum.main.output.pitch, sum.main.residual.pitch) > INT32_MAX)
         return;
     offer_best(step, sum);
@@ -253,13 +275,14 @@ void propose(ci_step *step) {
 cinfer_status prepare(ci_step *step) {
     State &s = *(State *)step->state;
     const Layout l(step, s.sum, step->variant);
-    s.params = {{}, Outlet::of(s.sum.main), Divisor::of(l.splits), l.stages, l.inbox_units};
-    return s.params.operands.prepare(step, s.sum, l.tile.m, &s.params.outlet.shift);
+    s.params = {{}, Outlet::of(s.sum.main), Divisor::of(l.splits), l.stages, l.inbox_units, step->variant >= 200};
+    return s.params.operands.prepare(step, s.sum, l.tile.m, true, &s.params.outlet.shift);
 }
 
 cinfer_status run(ci_step *step) {
     const State &s = *(State *)step->state;
     const Layout l(step, s.sum, step->variant);
+    CI_TRY(s.sum.gather(step));
     return launch(step, l.splits > 1 ? l.tile.split : l.tile.whole,
                   {l.grid, 2 * l.tile.m + 32, l.shared_bytes, l.splits}, s.params);
 }

@@ -31,18 +31,19 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
     const int consumer = warp < 4 ? warp - 1 : warp / 4 - 1; // the one that this warp is, or serves
     const uint32_t base = shared_address(shared_memory()), inputs = base + BARRIER_BYTES;
     const uint32_t stages = inputs + p.inputs * INPUT_BYTES;
+    // Each stage has two parts, for the two sums, so that one is refilled while the other is in use.
     const auto input_full = [&](int input) { return base + SLOT_BARRIER_BYTES + 8 * input; };
-    const auto full = [&](int stage) { return input_full(MOST_STAGES + stage); };
-    const auto input_empty = [&](int input) { return full(MOST_STAGES + input); };
-    const auto empty = [&](int stage) { return input_empty(MOST_STAGES + stage); };
+    const auto full = [&](int stage, int part) { return input_full((1 + part) * MOST_STAGES + stage); };
+    const auto input_empty = [&](int input) { return input_full(3 * MOST_STAGES + input); };
+    const auto empty = [&](int stage, int part) { return input_empty((1 + part) * MOST_STAGES + stage); };
     const int steps = p.first.steps, chunks = p.second.steps;
     const int turns = (p.schedule.tiles - blockIdx.x + gridDim.x - 1) / gridDim.x;
     const auto first_pixel = [&](int turn) { return p.schedule.tile(blockIdx.x + turn * gridDim.x) * BM; };
     Slots slots(base, stages + p.stages * p.stage_bytes, p.slots, consumer);
 
     Slots::init_barriers(base);
-    if (threadIdx.x < 4 * MOST_STAGES)
-        barrier_init(input_full(threadIdx.x), threadIdx.x < 2 * MOST_STAGES ? 1 : 8);
+    if (threadIdx.x < 6 * MOST_STAGES)
+        barrier_init(input_full(threadIdx.x), threadIdx.x < 3 * MOST_STAGES ? 1 : 8);
     barrier_init_fence();
     __syncthreads();
     wait_for_inputs();
@@ -63,13 +64,15 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
             for (int turn = 0; turn < turns; turn++)
                 for (int chunk = 0; chunk < chunks; chunk++, ring.next(p.stages)) {
                     const uint32_t stage = stages + ring.index * p.stage_bytes;
-                    barrier_wait(empty(ring.index), ring.parity ^ 1);
-                    barrier_expect(full(ring.index), p.stage_bytes);
+                    barrier_wait(empty(ring.index, 0), ring.parity ^ 1);
+                    barrier_expect(full(ring.index, 0), steps * SLOT_BYTES);
                     for (int step = 0; step < steps; step++)
                         load_bytes(stage + step * SLOT_BYTES, p.first.weights_at(step, 64 * chunk), SLOT_BYTES,
-                                   full(ring.index));
+                                   full(ring.index, 0));
+                    barrier_wait(empty(ring.index, 1), ring.parity ^ 1);
+                    barrier_expect(full(ring.index, 1), BN * ROW_BYTES);
                     load_bytes(stage + steps * SLOT_BYTES, p.second.weights_at(chunk, 0), BN * ROW_BYTES,
-                               full(ring.index));
+                               full(ring.index, 1));
                 }
         } else if ((warp == 1 || warp == 2) && elected()) {
             slots.serve(turns * p.tile_slots.value, [&](uint32_t i) {
@@ -86,7 +89,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
             const Ring first_input = input;
             for (int chunk = 0; chunk < chunks; chunk++, ring.next(p.stages)) {
                 const uint32_t stage = stages + ring.index * p.stage_bytes;
-                barrier_wait(full(ring.index), ring.parity);
+                barrier_wait(full(ring.index, 0), ring.parity);
                 input = first_input;
                 for (int step = 0; step < steps; step++, input.next(p.inputs)) {
                     const uint64_t a = swizzled_operand(inputs + input.index * INPUT_BYTES + consumer * SLOT_BYTES);
@@ -101,11 +104,14 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                 }
                 wgmma_wait<0>();
                 pin_all(middle);
+                if (lane == 0)
+                    barrier_arrive(empty(ring.index, 0));
                 if (chunk == chunks - 1 && lane < steps)
                     barrier_arrive(input_empty((first_input.index + lane) % p.inputs));
                 slots.finish(p.middle, 64 * chunk, middle, packed);
 
                 const uint64_t b = swizzled_operand(stage + steps * SLOT_BYTES);
+                barrier_wait(full(ring.index, 1), ring.parity);
                 wgmma_fence();
 #pragma unroll
                 for (int k = 0; k < 4; k++)
@@ -114,7 +120,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                 wgmma_commit();
                 wgmma_wait<0>();
                 if (lane == 0)
-                    barrier_arrive(empty(ring.index));
+                    barrier_arrive(empty(ring.index, 1));
             }
             pin_all(last);
 #pragma unroll
@@ -160,7 +166,7 @@ void offer_readers(ci_step *step, State &s) {
     for (int i = 0; s.first.steps() <= MOST_STAGES && i < first.output.node->reader_count; i++) {
         if (s.second.match(step, first.output.node->readers[i]) && ci_product_is_pointwise(&second) &&
             !second.residual.node && second.in_channels == first.out_channels &&
-            second.input.pitch == first.output.pitch && second.out_channels <= 256 &&
+            second.input.pitch == first.output.pitch && second.out_channels <= 256 && MappedOutlet::suits(second) &&
             ci_node_is(second.head, first.head->type->name) && ci_step_writes(step, first.output.node))
             offer_rings(step, s);
         step->node_count = covered;
@@ -169,7 +175,7 @@ void offer_readers(ci_step *step, State &s) {
 
 void propose(ci_step *step) {
     State &s = *(State *)step->state;
-    if (!s.first.match(step, step->node) || s.first.main.out_channels % 64 ||
+    if (!s.first.match(step, step->node) || s.first.patches.source || s.first.main.out_channels % 64 ||
         tile_count(s) < step->context->device.multiprocessors / 4)
         return;
     offer_readers(step, s);
@@ -184,8 +190,8 @@ cinfer_status prepare(ci_step *step) {
     p.tile_slots = Divisor::of(s.second.steps() + width_of(s) / 64);
     CI_TRY(p.middle.prepare(s.first.main));
     CI_TRY(p.last.prepare(s.second.main));
-    CI_TRY(p.first.prepare(step, s.first, BM, &p.middle.shift));
-    return p.second.prepare(step, s.second, BM, &p.last.shift);
+    CI_TRY(p.first.prepare(step, s.first, BM, false, &p.middle.shift));
+    return p.second.prepare(step, s.second, BM, false, &p.last.shift);
 }
 
 cinfer_status run(ci_step *step) {

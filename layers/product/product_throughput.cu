@@ -153,14 +153,14 @@ void offer_tiles(ci_step *step, State &s) {
             s.params.slots = slots;
             const int room = device.shared_bytes - BARRIER_BYTES - 2 * slots * SLOT_BYTES;
             s.params.stages = (int)ci_min(room / ((tile.m + tile.n) * ROW_BYTES), MOST_STAGES);
-            ci_offer(step, t + 10 * slots, estimate(step, s, tile));
+            ci_offer(step, t + 10 * slots, estimate(step, s, tile) + s.sum.gather_cost(step));
         }
     }
 }
 
 void propose(ci_step *step) {
     State &s = *(State *)step->state;
-    if (!s.sum.match(step, step->node))
+    if (!s.sum.match(step, step->node) || !MappedOutlet::suits(s.sum.main))
         return;
     offer_tiles(step, s);
     if (s.sum.match_shortcut(step))
@@ -173,11 +173,12 @@ cinfer_status prepare(ci_step *step) {
     s.params.schedule = Schedule::of(step, tile_count(s.sum.main, tile));
     s.params.columns = Divisor::of(ci_ceil_div(s.sum.main.out_channels, tile.n));
     CI_TRY(s.params.outlet.prepare(s.sum.main));
-    return s.params.operands.prepare(step, s.sum, tile.m, &s.params.outlet.shift);
+    return s.params.operands.prepare(step, s.sum, tile.m, false, &s.params.outlet.shift);
 }
 
 cinfer_status run(ci_step *step) {
-    const Params &p = ((State *)step->state)->params;
+    const auto &[p, sum] = *(State *)step->state;
+    CI_TRY(sum.gather(step));
     return launch(step, TILES[step->variant % 10].kernel, p.schedule.shape(step), p);
 }
 

@@ -15,11 +15,15 @@ struct MappedOutlet {
     ci_activation activation;
     bool has_residual;
 
+    // The copy engine would write on to a multiple of 16 bytes.
+    static bool suits(const ci_product &p) { return p.out_channels % 8 == 0; }
+
     cinfer_status prepare(const ci_product &p) {
         activation = p.activation;
         has_residual = p.residual.node;
-        CI_TRY(map_pixels(&residual, p.residual, ci_product_pixels(&p), p.out_channels, 64));
-        return map_pixels(&output, p.output, ci_product_pixels(&p), p.out_channels, 64);
+        CI_TRY(map_pixels(&residual, ci_pixels_data(p.residual), p.residual.pitch, ci_product_pixels(&p),
+                          p.out_channels, 64));
+        return map_pixels(&output, ci_pixels_data(p.output), p.output.pitch, ci_product_pixels(&p), p.out_channels, 64);
     }
 };
 
@@ -58,6 +62,10 @@ struct Slots {
                 if (at.outlet->has_residual)
                     load_box(memory + filling.index * SLOT_BYTES, at.outlet->residual, ready(filling.index), at.channel,
                              at.pixel);
+                // With few slots the residual is asked for late, so it had better be in L2 by then.
+                if (const Place later = place_of(filled + 2);
+                    count <= 2 && filled + 2 < total && later.outlet->has_residual)
+                    prefetch_box(later.outlet->residual, later.channel, later.pixel);
             }
             const Place at = place_of(stored++);
             barrier_wait(written(ring.index), ring.parity);

@@ -19,7 +19,7 @@ struct Matrices {
     uint16_t *row;
 };
 
-enum Move { LOAD, LOAD_TRANSPOSED, STORE };
+enum Move { LOAD, LOAD_TRANSPOSED, STORE, STORE_TRANSPOSED };
 
 template <class Operands>
 Operands &of_lane(void *const operands[32], int lane) {
@@ -44,6 +44,8 @@ void move_matrices(const uint32_t *registers, uint32_t address, Site site) {
                     memcpy(held + i, matrix[row] + column, 4);
                 else if (MOVE == STORE)
                     memcpy(matrix[row] + column, held + i, 4);
+                else if (MOVE == STORE_TRANSPOSED)
+                    matrix[column][row] = (uint16_t)held[i], matrix[column + 1][row] = held[i] >> 16;
                 else
                     held[i] = matrix[column][row] | (uint32_t)matrix[column + 1][row] << 16;
             }
@@ -195,6 +197,11 @@ void load_matrices(uint32_t (&r)[4], uint32_t address, Site site) { move_matrice
 
 void load_matrices_transposed(uint32_t (&r)[4], uint32_t address, Site site) {
     move_matrices<LOAD_TRANSPOSED>(r, address, site);
+}
+
+void store_matrices_transposed(uint32_t address, const uint32_t (&r)[4], Site site) {
+    require_hopper(site);
+    move_matrices<STORE_TRANSPOSED>(r, address, site);
 }
 
 void store_matrices(uint32_t address, const uint32_t (&r)[4], Site site) {

@@ -20,6 +20,7 @@ template <int REGISTERS>
 void shrink_registers() {}
 template <int REGISTERS>
 void grow_registers() {}
+void store_matrices_transposed(uint32_t address, const uint32_t (&r)[4], Site site = {});
 void store_matrices(uint32_t address, const uint32_t (&r)[4], Site site = {});
 
 void barrier_init(uint32_t barrier, int arrivals, Site site = {});
@@ -37,6 +38,7 @@ void send_to_block(uint32_t to, float4 value, uint32_t barrier, Site site = {});
 
 inline void async_fence() {}
 inline void prefetch_map(const CUtensorMap &) {}
+inline void prefetch_box(const CUtensorMap &, int, int) {}
 inline void prefetch_bytes(const void *, int) {}
 void load_bytes(uint32_t to, const void *from, int bytes, uint32_t barrier, Site site = {});
 void load_box(uint32_t to, const CUtensorMap &map, uint32_t barrier, int x, int y, Site site = {});
