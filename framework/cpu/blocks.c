@@ -40,7 +40,8 @@ ci_blocks ci_blocks_of(const ci_step *step, ci_product_sizes sizes, int64_t left
     const int64_t bands = best_bands(&b, threads, left_floats);
     const int64_t cached_panels = ci_max(1, STACK_FLOATS / (sizes.depth * b.panel_width));
     b.bands = ci_min(bands, b.strips);
-    b.stacks = ci_min(b.panels, ci_round_up(ci_ceil_div(b.panels, cached_panels), threads / bands));
+    b.across = threads / bands;
+    b.stacks = ci_min(b.panels, ci_round_up(ci_ceil_div(b.panels, cached_panels), b.across));
     b.widest = ci_ceil_div(b.panels, b.stacks) * b.panel_width;
 
     const int64_t unsliced = sizes.count * b.bands * b.stacks;
@@ -60,7 +61,8 @@ ci_block ci_block_at(const ci_blocks *b, int64_t index) {
                       .end_strip = ci_cut(b->strips, b->bands * b->slices, slice + 1),
                       .first_column = first,
                       .columns = end - first,
-                      .stack = product * b->stacks + stack};
+                      .stack = product * b->stacks + stack,
+                      .followed = stack * b->across / b->stacks == (stack + 1) * b->across / b->stacks};
 }
 
 void ci_for_blocks(const ci_step *step, const ci_blocks *blocks,

@@ -14,12 +14,14 @@ typedef struct {
     ci_product_sizes sizes;
     int64_t strips, panels, panel_width;
     int64_t bands, stacks, slices, count;
+    int64_t across; /* threads that share a band */
     int64_t widest; /* columns in a stack, with padding */
 } ci_blocks;
 
 typedef struct {
     int64_t product, first_strip, end_strip, first_column, columns;
     int64_t stack; /* equal for blocks that share a right operand */
+    bool followed; /* the thread goes on to the next stack */
 } ci_block;
 
 /* `left_floats` is what a row of the left operand adds to the memory that is read; less than the depth where windows

@@ -14,6 +14,8 @@ typedef struct {
 
 INLINE void add_products(const ci_strip *s, tile t, vector sums[ROWS][2]) {
     const vector *right = (const vector *)(s->right + t.column * s->segments * s->length);
+    const int64_t rows_before = t.column / 2 / LANES * s->segments * s->length;
+    const char *ahead = s->ahead ? s->ahead + rows_before * s->ahead_step : (const char *)s;
     for (int64_t segment = 0; segment < s->segments; segment++) {
         const float *const *left = s->left + segment * CI_MAX_STRIP_ROWS;
         int64_t k = 0;
@@ -23,6 +25,8 @@ INLINE void add_products(const ci_strip *s, tile t, vector sums[ROWS][2]) {
                 UNROLLED (v, t.vectors)
                     sums[row][v] += left[row][k] * right[v];
             right += t.vectors;
+            __builtin_prefetch(ahead, 0, 2);
+            ahead += s->ahead_step;
         } while (++k < s->length);
     }
 }
@@ -113,7 +117,9 @@ static TARGET void multiply_columnwise(const ci_strip *strip) { compute_strip(st
 /* ---------------------------------------------------------------- reductions */
 
 /* The larger one passes a NaN on from either side. */
-INLINE vector combine(vector a, vector b, bool largest) { return largest ? choose(a >= -INFINITY, larger(a, b), a) : a + b; }
+INLINE vector combine(vector a, vector b, bool largest) {
+    return largest ? choose(a >= -INFINITY, larger(a, b), a) : a + b;
+}
 
 /* Each row is reduced by itself first, which keeps long sums accurate and memory accesses in order. */
 INLINE void pool_rows(float *output, ci_patch p, bool largest, float scale) {

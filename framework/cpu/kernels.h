@@ -20,6 +20,9 @@ typedef struct {
     float *output;
     int64_t residual_pitch, output_pitch;
     const ci_activation *activation; /* or NULL */
+    /* Memory to prefetch for a later strip, or NULL. It moves on by so many bytes for each row of a panel. */
+    const char *ahead;
+    int64_t ahead_step;
 } ci_strip;
 
 /* Evenly spaced pixels of adjacent channels. Steps are in elements. */

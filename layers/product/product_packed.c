@@ -209,9 +209,15 @@ static void compute_block(void *argument, int64_t index, int thread) {
                       .activation = &p->activation};
     cursor c = cursor_at(step, &block, ci_strip_start(&s->blocks, block.first_strip, &strip), thread);
     strip.left = c.pointers;
+    /* Weights come from main memory, so the strips of a band share out the fetching of the next stack's. */
+    const int64_t band_strips = ci_ceil_div(s->blocks.strips, s->blocks.bands);
+    const int64_t panel_rows = ci_ceil_div(block.columns, s->blocks.panel_width) * sizes->depth;
+    const char *next_stack = (const char *)(strip.right + block.columns * sizes->depth);
+    strip.ahead_step = block.followed ? ci_ceil_div(s->blocks.panel_width * (int64_t)sizeof(float), band_strips) : 0;
     for (int64_t i = block.first_strip; i < block.end_strip; i++) {
         const int64_t pixel = ci_strip_start(&s->blocks, i, &strip);
         point_and_advance(s, &c, strip.rows);
+        strip.ahead = next_stack + i % band_strips * panel_rows * strip.ahead_step;
         if (p->residual.node)
             strip.residual = (const float *)p->residual.node->tensor.data + pixel * p->residual.pitch + channel;
         strip.output = (float *)p->output.node->tensor.data + pixel * p->output.pitch + channel;
