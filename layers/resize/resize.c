@@ -4,15 +4,11 @@
 
 #include <stdio.h>
 
+/* Coordinates are floats, which tell no more pixels apart. */
+enum { MAX_SIZE = 1 << 23 };
+
 typedef enum { NEAREST, BILINEAR, BICUBIC } resize_mode;
-typedef enum {
-    HALF_PIXEL,
-    PYTORCH_HALF_PIXEL,
-    HALF_PIXEL_SYMMETRIC,
-    ALIGN_CORNERS,
-    ALIGN_CORNERS_UNROUNDED,
-    ASYMMETRIC
-} coordinate_mode;
+typedef enum { HALF_PIXEL, PYTORCH_HALF_PIXEL, HALF_PIXEL_SYMMETRIC, ALIGN_CORNERS, ASYMMETRIC } coordinate_mode;
 typedef enum { FLOOR, CEIL, HALF_DOWN, HALF_UP } rounding_mode;
 
 typedef struct {
@@ -26,13 +22,8 @@ typedef struct {
 } resize;
 
 static const char *const modes[] = {"nearest", "bilinear", "bicubic", NULL};
-static const char *const coordinates[] = {"half_pixel",
-                                          "pytorch_half_pixel",
-                                          "half_pixel_symmetric",
-                                          "align_corners",
-                                          "align_corners_unrounded",
-                                          "asymmetric",
-                                          NULL};
+static const char *const coordinates[] = {"half_pixel",    "pytorch_half_pixel", "half_pixel_symmetric",
+                                          "align_corners", "asymmetric",         NULL};
 static const char *const roundings[] = {"floor", "ceil", "half_down", "half_up", NULL};
 
 static const ci_attr attrs[] = {
@@ -43,9 +34,7 @@ static const ci_attr attrs[] = {
     {"mode", CI_ATTR_CHOICE, offsetof(resize, mode), "\"nearest\"", 0, 0, "The filter, which never antialiases.",
      modes},
     {"coordinates", CI_ATTR_CHOICE, offsetof(resize, coordinates), "\"half_pixel\"", 0, 0,
-     "Where an output pixel lies in the input, as in ONNX. `align_corners_unrounded` uses the size that `scale` gives "
-     "before rounding.",
-     coordinates},
+     "Where an output pixel lies in the input, as in ONNX.", coordinates},
     {"rounding", CI_ATTR_CHOICE, offsetof(resize, rounding), "\"half_down\"", 0, 0,
      "For `nearest`. PyTorch's `nearest` is `floor` with `asymmetric`, and its `nearest-exact` is `half_up` with "
      "`half_pixel`.",
@@ -73,8 +62,8 @@ static cinfer_status shape(ci_node *node) {
         const int64_t size = r->scale.count  ? (int64_t)((float)in->dims[2 + axis] * scale_of(r, axis))
                              : r->size[axis] ? r->size[axis]
                                              : like->dims[like->rank - 2 + axis];
-        if (size > CI_MAX_SIDE)
-            return ci_bad_shape("a side of its output would be %" PRId64 ", but the limit is %d", size, CI_MAX_SIDE);
+        if (size > MAX_SIZE)
+            return ci_bad_shape("a side of its output would be %" PRId64 ", but the limit is %d", size, MAX_SIZE);
         node->tensor.shape.dims[2 + axis] = size;
     }
     return CINFER_OK;
@@ -90,18 +79,15 @@ static float inverse_of(float scale) {
 
 /* The arithmetic is PyTorch's, in floats, since its rounding decides which pixel is nearest. */
 static float source_of(const resize *r, int axis, float in, float out, float index) {
-    const float unrounded = r->scale.count ? in * scale_of(r, axis) : out;
     const float step = r->scale.count ? inverse_of(scale_of(r, axis)) : in / out;
     const float half_pixel = step * (index + 0.5f) - 0.5f;
     switch (r->coordinates) {
     case PYTORCH_HALF_PIXEL:
         return out > 1 ? half_pixel : 0;
     case HALF_PIXEL_SYMMETRIC:
-        return half_pixel + in / 2 * (1 - out / unrounded);
+        return half_pixel + (in - out * step) / 2;
     case ALIGN_CORNERS:
         return out > 1 ? (in - 1) / (out - 1) * index : 0;
-    case ALIGN_CORNERS_UNROUNDED:
-        return out > 1 ? (in - 1) / (unrounded - 1) * index : 0;
     case ASYMMETRIC:
         return step * index;
     default:

@@ -18,3 +18,9 @@ foreach(table IN LISTS tables ITEMS coverage)
     set_tests_properties(layers_${name}_${label} PROPERTIES SKIP_RETURN_CODE 77 LABELS ${label})
   endforeach()
 endforeach()
+
+add_executable(layer_reference reference.c)
+target_link_libraries(layer_reference PRIVATE cinfer_objects)
+set_target_properties(layer_reference PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+add_test(NAME layer_reference_is_current
+         COMMAND sh -c "\"$0\" | diff \"$1\" -" $<TARGET_FILE:layer_reference> ${PROJECT_SOURCE_DIR}/docs/layers.md)
