@@ -1,7 +1,6 @@
 /* The one parser of attribute tables. */
 #include "formats/json.h"
 
-#include <float.h>
 #include <limits.h>
 #include <math.h>
 #include <stdio.h>
@@ -12,26 +11,25 @@
 static const struct {
     const char *rule;
     unsigned lengths;
-    double largest;
-    bool whole;
+    double largest; /* of a whole number; 0 for floats */
 } kinds[] = {
-    [CI_ATTR_INT] = {"an integer", 0, INT_MAX, true},
-    [CI_ATTR_FLOAT] = {"a number", 0, FLT_MAX, false},
-    [CI_ATTR_PAIR] = {"an integer or [height, width]", 1u << 2, INT_MAX, true},
-    [CI_ATTR_SIDES] = {"an integer, [height, width] or [top, left, bottom, right]", 1u << 2 | 1u << 4, INT_MAX, true},
-    [CI_ATTR_INTS] = {"an integer or a list of up to 16", ANY_LENGTH, 0x1p53, true},
-    [CI_ATTR_FLOATS] = {"a number or a list of up to 16", ANY_LENGTH, FLT_MAX, false},
+    [CI_ATTR_INT] = {"an integer", 0, INT_MAX},
+    [CI_ATTR_FLOAT] = {"a number", 0},
+    [CI_ATTR_PAIR] = {"an integer or [height, width]", 1u << 2, INT_MAX},
+    [CI_ATTR_SIDES] = {"an integer, [height, width] or [top, left, bottom, right]", 1u << 2 | 1u << 4, INT_MAX},
+    [CI_ATTR_INTS] = {"an integer or a list of up to 16", ANY_LENGTH, 0x1p53},
+    [CI_ATTR_FLOATS] = {"a number or a list of up to 16", ANY_LENGTH},
 };
 
 static bool has_range(const ci_attr *attr) { return attr->min != 0 || attr->max != 0; }
 
 static bool read_number(const ci_attr *attr, const cJSON *value, double *number) {
     const char *text = cJSON_GetStringValue(value);
-    if (text && !kinds[attr->kind].whole && !strcmp(text + (*text == '-'), "inf"))
+    const bool whole = kinds[attr->kind].largest != 0;
+    if (text && !whole && !strcmp(text + (*text == '-'), "inf"))
         *number = *text == '-' ? -INFINITY : INFINITY;
-    else if (!kinds[attr->kind].whole && cJSON_IsNumber(value) && isfinite((float)value->valuedouble))
-        *number = value->valuedouble;
-    else if (ci_json_is_integer(value) && fabs(value->valuedouble) <= kinds[attr->kind].largest)
+    else if (whole ? ci_json_is_integer(value) && fabs(value->valuedouble) <= kinds[attr->kind].largest
+                   : cJSON_IsNumber(value) && isfinite((float)value->valuedouble))
         *number = value->valuedouble;
     else
         return false;
@@ -51,7 +49,7 @@ static int read_numbers(const ci_attr *attr, const cJSON *value, double numbers[
 
 static cinfer_status set_numbers(const ci_attr *attr, const cJSON *value, void *field) {
     double numbers[CI_MAX_LIST] = {0};
-    const int count = read_numbers(attr, value, numbers);
+    const int count = value ? read_numbers(attr, value, numbers) : -1;
     if (count < 0) {
         char rule[160];
         snprintf(rule, sizeof rule, has_range(attr) ? "%s, from %.10g to %.10g" : "%s", kinds[attr->kind].rule,

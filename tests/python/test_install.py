@@ -132,6 +132,12 @@ def test_pip_in_a_fresh_environment(root, tmp_path, check_classifies, source):
     assert run(programs / "python", "-c", script, tmp_path / "relu.json") == "[[0.0, 2.0]]\n"
 
 
+@pytest.mark.slow
+def test_the_quickstart_in_a_fresh_clone(root, tmp_path):
+    run("git", "clone", root, tmp_path)
+    assert "Sneaker" in run(tmp_path / "samples/quickstart.sh", PATH="/usr/bin:/bin")  # without the CUDA Toolkit
+
+
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_the_api_tests_under_sanitizers(root, build, sanitizer):
     folder = build / f"sanitize-{sanitizer.partition(',')[0]}"

@@ -8,6 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import cinfer
 
@@ -56,6 +57,14 @@ class Files:
 @pytest.fixture
 def files(root, tmp_path):
     return Files(shutil.copytree(root / "tests/api/version1", tmp_path / "modèle 1"))
+
+
+def test_a_version_1_file_keeps_its_meaning_for_every_layer_type(root):
+    path = root / "tests/api/version1/every_type.json"
+    stored = load_file(path.with_suffix(".safetensors"))
+    net = cinfer.load(path, device="cpu")
+    for name, result in zip(net.output_names, net(stored["test.input"]), strict=True):
+        np.testing.assert_allclose(result, stored[f"test.{name}"], atol=1e-5, err_msg=name, strict=True)
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
