@@ -4,6 +4,7 @@ import copy
 import json
 
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -41,6 +42,13 @@ def assert_agrees(path, module, x, device):
         print(f"{path.stem} {list(x.shape)} {device} {precision}: {worst:.1e} of {tolerance:.1e}")
         assert worst <= tolerance
         assert errors(wanted[:1], wanted[1:2]).item() > 10 * max(tolerance, FP16_TOLERANCE), "the input hardly matters"
+
+
+def write_onnx(path, text, opset=13):
+    """From ONNX's text form."""
+    header = f'<ir_version: 8, opset_import: ["": {opset}, "acme": 1]>'
+    onnx.save(onnx.parser.parse_model(f"{header} model {text}"), path)
+    return path
 
 
 def model_file(path):

@@ -9,8 +9,7 @@ import onnx
 import pytest
 import torch
 import zoo
-from agreement import DEVICES, assert_agrees, layer_types, model_file
-from onnx import parser
+from agreement import DEVICES, assert_agrees, layer_types, model_file, write_onnx
 from torchvision.models import VisionTransformer
 
 import cinfer
@@ -84,11 +83,6 @@ def test_resnet50_plans_to_the_same_kernels_either_way(infer, device, tmp_path):
     assert 10 < len(plans[0]) < 60
 
 
-def write(path, text, opset=13):
-    onnx.save(parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}, "acme": 1]> model {text}'), path)
-    return path
-
-
 def test_external_data_and_flags(tmp_path, capsys, photo):
     module, source, path = zoo.build("unet"), tmp_path / "unet.onnx", tmp_path / "out/unet.json"
     onnx.save(onnx.load(to_onnx(module, 32, source, **OPEN)), source, save_as_external_data=True, location="unet.data")
@@ -117,19 +111,19 @@ def test_external_data_and_flags(tmp_path, capsys, photo):
     ],
 )
 def test_older_forms_pass_the_check_against_onnx_runtime(opset, body, tmp_path):
-    source = write(tmp_path / "old.onnx", f"(float[N, 2, 4, 5] x) => (float[?, ?, ?, ?] y) {{ {body} }}", opset)
+    source = write_onnx(tmp_path / "old.onnx", f"(float[N, 2, 4, 5] x) => (float[?, ?, ?, ?] y) {{ {body} }}", opset)
     cinfer.export(source, tmp_path / "old.json")
     assert model_file(tmp_path / "old.json")["inputs"][0]["shape"] == ["batch", 2, 4, 5]
 
 
-def test_a_scalar_input_becomes_a_list_of_one(tmp_path):
-    source = write(tmp_path / "gain.onnx", "(float[N, 2] x, float gain) => (float[N, 2] y) { y = Mul(x, gain) }")
+def test_a_scalar_input(tmp_path):
+    source = write_onnx(tmp_path / "gain.onnx", "(float[N, 2] x, float gain) => (float[N, 2] y) { y = Mul(x, gain) }")
     cinfer.export(source, tmp_path / "gain.json")
-    assert cinfer.load(tmp_path / "gain.json", "cpu")(np.ones((1, 2)), np.array([3.0])).tolist() == [[3, 3]]
+    assert cinfer.load(tmp_path / "gain.json", "cpu")(np.ones((1, 2)), np.array(3.0)).tolist() == [[3, 3]]
 
 
 def test_a_batch_of_one_stays_where_images_would_mix(tmp_path, caplog):
-    source = write(tmp_path / "mix.onnx", "(float[1, 4] x) => (float[1, 4] y) { y = Softmax<axis = 0>(x) }")
+    source = write_onnx(tmp_path / "mix.onnx", "(float[1, 4] x) => (float[1, 4] y) { y = Softmax<axis = 0>(x) }")
     cinfer.export(source, tmp_path / "mix.json")
     assert model_file(tmp_path / "mix.json")["inputs"][0]["shape"] == [1, 4]
     assert "fixed at 1" in caplog.text
@@ -139,7 +133,7 @@ def test_one_message_lists_every_missing_operator(tmp_path):
     body = "[first] a = Hardmax(x) b = Relu(a) [second] c = acme.Warp(b) [third] y = Hardmax(c)"
     with pytest.raises(cinfer.ExportError) as raised:
         cinfer.export(
-            write(tmp_path / "odd.onnx", f"(float[N, 4] x) => (float[N, 4] y) {{ {body} }}"), tmp_path / "odd.json"
+            write_onnx(tmp_path / "odd.onnx", f"(float[N, 4] x) => (float[N, 4] y) {{ {body} }}"), tmp_path / "odd.json"
         )
     assert str(raised.value).splitlines()[1:] == ["  Hardmax in first, third", "  acme.Warp in second"]
 
@@ -148,24 +142,24 @@ def test_a_mismatch_names_the_first_wrong_layer(tmp_path, monkeypatch):
     from cinfer.exporter.onnx_ops import OPERATIONS
 
     monkeypatch.setitem(OPERATIONS, "Tanh", OPERATIONS["Sigmoid"])
-    source = write(tmp_path / "a.onnx", "(float[N, 4] x) => (float[N, 4] y) { a = Exp(x) b = Tanh(a) y = Neg(b) }")
+    source = write_onnx(tmp_path / "a.onnx", "(float[N, 4] x) => (float[N, 4] y) { a = Exp(x) b = Tanh(a) y = Neg(b) }")
     with pytest.raises(cinfer.ExportError, match='the first layer that differs is "tanh"'):
         cinfer.export(source, tmp_path / "a.json")
 
 
 def test_files_that_are_not_models(tmp_path):
     relu = "(float[N, 4] x) => (float[N, 4] y) { y = Relu(x) }"
-    whole = write(tmp_path / "bad.onnx", relu).read_bytes()
+    whole = write_onnx(tmp_path / "bad.onnx", relu).read_bytes()
     for content, words in [
         (b"", "holds no ONNX graph"),
         (whole[:30], "cut short"),
         (b"version https://git-lfs.github.com/spec/v1\n", "not an ONNX file"),
-        (write(tmp_path / "bad.onnx", relu, 8).read_bytes(), "has opset 8"),
-        (write(tmp_path / "bad.onnx", relu.replace("float", "uint8")).read_bytes(), "floating-point"),
-        (write(tmp_path / "bad.onnx", relu.replace("(x)", "(z)")).read_bytes(), '"z" is read before'),
+        (write_onnx(tmp_path / "bad.onnx", relu, 8).read_bytes(), "has opset 8"),
+        (write_onnx(tmp_path / "bad.onnx", relu.replace("float", "uint8")).read_bytes(), "floating-point"),
+        (write_onnx(tmp_path / "bad.onnx", relu.replace("(x)", "(z)")).read_bytes(), '"z" is read before'),
     ]:
         (tmp_path / "bad.onnx").write_bytes(content)
         with pytest.raises(cinfer.ExportError, match=words):
             cinfer.export(tmp_path / "bad.onnx", tmp_path / "bad.json")
     with pytest.raises(cinfer.ExportError, match=r"its example is \[1, 5\]"):
-        cinfer.export(write(tmp_path / "bad.onnx", relu), tmp_path / "bad.json", np.ones((1, 5)))
+        cinfer.export(write_onnx(tmp_path / "bad.onnx", relu), tmp_path / "bad.json", np.ones((1, 5)))

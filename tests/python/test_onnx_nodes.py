@@ -60,7 +60,7 @@ def export_case(case, folder):
             model.graph.initializer.append(numpy_helper.from_array(np.asarray(given), value.name))
     onnx.save(model, folder / "node.onnx")
     cinfer.export(folder / "node.onnx", folder / "node.json", data, precision="fp32", check=False)
-    return map(np.atleast_1d, data)
+    return data
 
 
 def outcome(case, folder, device):

@@ -73,13 +73,10 @@ class OnnxFrontEnd:
         self.inputs = [value for value in self.model.graph.input if value.name not in self.constants]
         if not self.inputs or len(examples) not in (0, len(self.inputs)):
             raise ExportError(f"{path} has {len(self.inputs)} inputs, and there are {len(examples)} examples")
-        examples = [
+        self.examples = [
             _example(value, examples[index] if examples else None, None if index else recipe)
             for index, value in enumerate(self.inputs)
         ]
-        # A model's input has at least one axis, so a scalar becomes a list of one.
-        self.scalars = {value.name for value, x in zip(self.inputs, examples, strict=True) if x.ndim == 0}
-        self.examples = [np.atleast_1d(x) for x in examples]
         self.half = any(values.dtype == np.float16 for values in self.constants.values())
         declared = [_declared_shape(value) for value in self.inputs]
         self.open_batch = [shape[:1] == [None] for shape in declared]
@@ -119,7 +116,6 @@ class OnnxFrontEnd:
         options.log_severity_level = 4
         types = {value.name: helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type) for value in self.inputs}
         feeds = {name: x.astype(kind) for (name, kind), x in zip(types.items(), inputs, strict=True)}
-        feeds |= {name: feeds[name].reshape(()) for name in self.scalars}
         try:
             session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
             if not self.single:
@@ -173,8 +169,7 @@ class _Converter:
 
     def convert(self, shapes: Sequence[Shape]) -> Graph:
         for value, shape in zip(self.source.inputs, shapes, strict=True):
-            layer = self.graph.add_input(value.name, shape)
-            self.values[value.name] = View.of(layer, () if value.name in self.source.scalars else shape)
+            self.values[value.name] = View.of(self.graph.add_input(value.name, shape))
         outputs = self._walk(self.source.model.graph)
         if any(isinstance(output, NanTest) for output in outputs):
             self.missing.add("IsNaN", Unsupported(), "")

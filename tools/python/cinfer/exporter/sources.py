@@ -176,7 +176,7 @@ def _transformers(request: Request) -> Source:
         with_no_object = config.model_type in ("detr", "yolos", "table-transformer")
         source.decoding = {"head": "detr", "scores": "softmax" if with_no_object else "sigmoid"}
     else:
-        fields = ["last_hidden_state", "pooler_output", "image_embeds"]
+        fields = ["image_embeds", "last_hidden_state", "pooler_output"]
     if source.task and not request.checkpoint:
         source.labels = [config.id2label[index] for index in range(config.num_labels)]
     _returning(module, fields)
