@@ -119,7 +119,7 @@ static cinfer_status measure_all(ci_plan *plan, ci_timings *timings, void **stor
     for (int i = 0; i < plan->offer_count; i++) {
         ci_step *offer = plan->offers[i];
         const uint64_t key = ci_timing_key(offer);
-        double microseconds;
+        double microseconds = 0;
         if (ci_timings_find(timings, key, &offer->cost) || !has_rival(plan, offer))
             continue;
         if (!*storage)

@@ -45,7 +45,7 @@ size_t ci_staging_offset(const ci_plan *plan, int port);
 /* Points a port at memory on the net's device. */
 cinfer_status ci_point_port(ci_ready_plan *ready, ci_node *port, void *data);
 /* Enqueues one run on the context's stream. */
-cinfer_status ci_enqueue(void *ready);
+cinfer_status ci_enqueue(void *ready_plan);
 /* After a run that set context.overflow: fails with the first layer whose result is not finite, unless an input
  * isn't either. */
 cinfer_status ci_explain_overflow(ci_plan *plan);

@@ -40,8 +40,8 @@ cinfer_status ci_point_port(ci_ready_plan *ready, ci_node *port, void *data) {
     return CINFER_OK;
 }
 
-cinfer_status ci_enqueue(void *argument) {
-    const ci_ready_plan *ready = argument;
+cinfer_status ci_enqueue(void *ready_plan) {
+    const ci_ready_plan *ready = ready_plan;
     void *stream = ready->plan->context->stream;
     return ready->graph && !ci_gpu_is_capturing(stream) ? ci_gpu_replay(ready->graph, stream)
                                                         : ci_plan_run(ready->plan);

@@ -64,7 +64,7 @@ static cinfer_status run(ci_step *step) {
     const pad *p = step->node->attrs;
     const ci_tensor *in = ci_input_of(step->node, 0), *out = &step->node->tensor;
     const ci_order order = ci_order_of(out);
-    ci_padding padding = {p->mode, p->value, out->shape.rank, {[1] = {1, 1}}, in->data, out->data};
+    ci_padding padding = {p->mode, p->value, out->shape.rank, {{1, 1}, {1, 1}}, in->data, out->data};
     for (int i = 0; i < padding.rank; i++) {
         const int axis = order.axes[padding.rank - 1 - i];
         padding.axes[i] = (ci_pad_axis){in->shape.dims[axis], out->shape.dims[axis], p->before.at[axis],

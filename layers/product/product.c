@@ -122,7 +122,7 @@ static void read_geometry(ci_node *head, ci_product *p) {
 }
 
 bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *product) {
-    if (!is_product(head) || !ci_cover(step, head))
+    if (!head || !is_product(head) || !ci_cover(step, head))
         return false;
     read_geometry(head, product);
     int covered = step->node_count;

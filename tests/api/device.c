@@ -176,12 +176,17 @@ TEST(a_hundred_rounds_leave_device_memory_level) {
 }
 
 TEST(exhausted_memory_is_an_error_that_passes) {
-    cinfer_net *net = warm_net();
-    const size_t before = free_bytes();
-    void *hog;
-    assert_cuda(cudaMalloc(&hog, before - ((size_t)256 << 20)));
     cinfer_tensor input = tiny_input(NULL, 1 << 19), output = {.memory = CINFER_DEVICE};
     input.memory = CINFER_DEVICE;
+    cinfer_net *net = warm_net(); /* the driver keeps the kernels that it loads, so they are loaded before counting */
+    assert_true(answers_rightly(net, 0, 2));
+    assert_ok(cinfer_net_prepare(net, &input, 1, &output, 1));
+    cinfer_net_free(net);
+
+    const size_t before = free_bytes();
+    net = warm_net();
+    void *hog;
+    assert_cuda(cudaMalloc(&hog, before - ((size_t)256 << 20)));
     assert_refused(cinfer_net_prepare(net, &input, 1, &output, 1), CINFER_ERROR_MEMORY, "memory");
     assert_true(answers_rightly(net, 0, 2));
     assert_cuda(cudaFree(hog));

@@ -125,7 +125,7 @@ static cinfer_status try_plan(examination *e, const target *t, ci_plan *plan, ci
     for (int i = 0; i < plan->step_count; i++) {
         const ci_step *step = plan->steps[i];
         char word[128];
-        snprintf(word, sizeof word, "%s%s/%d", step == forced ? "*" : "", step->impl->name, step->variant);
+        snprintf(word, sizeof word, "%s%s/%d", forced && step == forced ? "*" : "", step->impl->name, step->variant);
         ci_words_add(&steps, word);
         for (int j = 0; j < plan->offer_count; j++)
             has_run[j] |= plan->offers[j] == step;

@@ -144,9 +144,9 @@ static cinfer_status run_amid(const trial *t, int poison, ci_pool *pool, float *
 }
 
 static cinfer_status run_again(const trial *t, results *got) {
-    float *again[MAX_PORTS];
+    float *again[MAX_PORTS] = {0};
     CI_TRY(run_amid(t, poisons[1], &got->pool, again));
-    for (int i = 0; i < t->plan->output_count; i++)
+    for (int i = 0; i < MAX_PORTS && again[i]; i++)
         for (int64_t at = 0; at < ci_shape_count(&t->plan->outputs[i]->tensor.shape); at++)
             if (memcmp((char *)&got->values[i][at], (char *)&again[i][at], sizeof(float)) != 0)
                 return test_fail("element %" PRId64 " of output %d was %g, but %g in a second run amid other poison",

@@ -75,7 +75,7 @@ def time_pytorch(module: torch.nn.Module, folder: Path, device: str, batch: int)
     data = datasets.ImageFolder(folder, transforms.Compose(steps))
     loader = torch.utils.data.DataLoader(data, batch, num_workers=CORES, pin_memory=device != "cpu")
     dtype = torch.float32 if device == "cpu" else torch.float16
-    module = module.to(device, dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    module = module.to(device, dtype).to(memory_format=torch.channels_last)
     torch.backends.cudnn.benchmark = True
 
     def classify(images: torch.Tensor) -> torch.Tensor:
