@@ -95,5 +95,6 @@ double ci_roofline(const ci_step *step, double memory_share, double arithmetic_s
     const bool gpu = context->device.index >= 0;
     const double units = gpu ? context->device.multiprocessors : ci_threads_count(context->threads);
     const double bytes = units * (gpu ? 22.7e3 : 10e3), flops = units * (gpu ? 6e6 : 100e3);
-    return 1.8 + fmax(ci_step_bytes(step) / (bytes * memory_share), ci_step_flops(step) / (flops * arithmetic_share));
+    return CI_LAUNCH_COST +
+           fmax(ci_step_bytes(step) / (bytes * memory_share), ci_step_flops(step) / (flops * arithmetic_share));
 }

@@ -7,6 +7,7 @@
 CI_C_BEGIN
 
 #define CI_MAX_FUSED 32
+#define CI_LAUNCH_COST 1.8 /* microseconds */
 #define CI_FUSION_REACH 64 /* covered nodes lie fewer places than this from step->node */
 
 /* One implementation covering one node or several. Each covered node that a node outside the step reads is one of
@@ -24,7 +25,9 @@ typedef struct ci_step {
     size_t scratch_bytes;
     void *scratch;     /* valid from `prepare` on; its contents don't last between runs */
     bool uncapturable; /* `run` must be called for every run */
-    int position;      /* in the chain, from `prepare` on */
+    /* Optional: an output of which it writes only the elements that are read. All of them reach its other outputs. */
+    const ci_node *partly_written;
+    int position; /* in the chain, from `prepare` on */
 
     /* The framework's. */
     struct ci_offers *offers;

@@ -45,7 +45,8 @@ cinfer_status ci_explain_overflow(ci_plan *plan) {
         ci_step *step = plan->steps[i];
         CI_TRY(step->impl->run(step));
         for (int j = 0; j < step->node_count; j++) {
-            if (step->nodes[j]->is_view || !ci_step_writes(step, step->nodes[j]))
+            if (step->nodes[j]->is_view || step->nodes[j] == step->partly_written ||
+                !ci_step_writes(step, step->nodes[j]))
                 continue;
             CI_TRY(inspect(plan, &step->nodes[j]->tensor, &finite));
             if (!finite)

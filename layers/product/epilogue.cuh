@@ -70,7 +70,8 @@ struct Outlet {
     __device__ void store_eight(int pixel, int first, const uint32_t (&packed)[4]) const {
         half *to = output + pixel * output_pitch + first;
         if (first + 8 <= channels) {
-            *(uint4 *)to = make_uint4(packed[0], packed[1], packed[2], packed[3]);
+            // nvcc would split a plain store into four, to share them with the other branch.
+            __stcg((uint4 *)to, make_uint4(packed[0], packed[1], packed[2], packed[3]));
             return;
         }
 #pragma unroll

@@ -8,6 +8,8 @@
 #include "product/epilogue.cuh"
 #include "product/patches.cuh"
 
+#include <math.h>
+
 constexpr int ROW_BYTES = 128; // 64 halves: one row of the 128-byte swizzle
 
 // A product, and the shortcut that it may have absorbed in place of a residual.
@@ -23,6 +25,11 @@ struct Sum {
     cinfer_status gather(ci_step *step) const { return patches.source ? patches.gather(step) : CINFER_OK; }
     double gather_cost(const ci_step *step) const { return patches.source ? 2 + step->scratch_bytes / 1e6 : 0; }
 };
+
+// Microseconds that a step's memory traffic takes at this share of the peak, or less if it fits in L2.
+static inline double memory_time(const ci_step *step, double share) {
+    return ci_roofline(step, ci_step_bytes(step) < 20e6 ? 1.6 : share, INFINITY) - CI_LAUNCH_COST;
+}
 
 struct Source {
     CUtensorMap map;

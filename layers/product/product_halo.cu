@@ -177,8 +177,8 @@ void propose(ci_step *step) {
         c.dilation_h > 1 || c.dilation_w > 1 || !choose_tile(s.params, c, device.shared_bytes) ||
         tile_count(s) < device.multiprocessors / 4)
         return;
-    const double busy = (double)ci_ceil_div(tile_count(s), device.multiprocessors) * fmax(s.sum.steps() * 0.35, 1.5);
-    ci_offer(step, 0, fmax(4 + busy, ci_roofline(step, 0.85, 1)));
+    const double busy = (double)ci_ceil_div(tile_count(s), device.multiprocessors) * fmax(s.sum.steps() * 0.33, 1.5);
+    ci_offer(step, 0, 3 + fmax(busy, memory_time(step, 0.85)));
 }
 
 cinfer_status map_image(CUtensorMap *map, ci_pixels tensor, int channels, int width, int height, int batch, int box_w,

@@ -26,7 +26,7 @@ struct State {
 
 // GROUPS warpgroups take 64 pixels each, and one more warp loads. blockIdx is (part of the sum, column, row).
 template <int GROUPS, int BN, bool SPLIT>
-__global__ __launch_bounds__(128 * GROUPS + 32) void multiply(const __grid_constant__ Params p) {
+__global__ __launch_bounds__(128 * GROUPS + 32, GROUPS == 1 ? 2 : 1) void multiply(const __grid_constant__ Params p) {
 #if CI_HOPPER
     constexpr int BM = 64 * GROUPS, WARPS = 4 * GROUPS, STAGE_BYTES = (BM + BN) * ROW_BYTES;
     // A unit is 8 pixels of one warp, with WIDTH adjacent channels in each lane. A warp finishes FINISHED at most.
@@ -232,14 +232,16 @@ double estimate(const ci_step *step, const Sum &sum, int variant) {
         (l.tile.n > 32 && l.tile.n >= 2 * sum.main.out_channels) ||
         (l.tile.m > 64 && ci_product_pixels(&sum.main) <= 64))
         return INFINITY;
-    // Clusters can't use the odd multiprocessors of each group of them.
-    const double waves = ceil(l.blocks() / (device.multiprocessors * (l.splits > 2 ? 0.91 : 1)));
+    // Clusters can't use the odd multiprocessors of each group of them, least of all with one block on each.
+    const int by_registers = l.tile.m * l.tile.n > 8192 ? 1 : l.tile.m * l.tile.n > 4096 ? 2 : 4;
+    const double resident = (double)ci_min((device.shared_bytes + 1024) / (l.shared_bytes + 1024), by_registers);
+    const double waves = ceil(l.blocks() / (device.multiprocessors * (l.splits <= 2 ? 1 : resident > 1 ? 0.91 : 0.7)));
     const double per_step =
-        fmax(l.tile.m * l.tile.n / 50000.0, (l.tile.m + l.tile.n * (l.steps > l.stages ? 1 : 0.3)) / 800.0);
-    const double finish = l.tile.m * l.tile.n / 4096.0 * (l.splits > 1 ? 0.4 : 0.25);
-    const double busy =
-        waves * (l.steps * per_step + finish) + (l.splits > 1 ? 0.4 : 0) + (variant >= 100 ? 0.8 * waves : 0);
-    return 1.7 + fmax(busy, ci_roofline(step, 1.2, 1) - 2.5);
+        fmax(l.tile.m * l.tile.n / 48000.0, (l.tile.m + l.tile.n * (l.steps > l.stages ? 1 : 0.6)) / 880.0);
+    const double finish = l.tile.m * l.tile.n / 4096.0 * (l.splits > 1 ? 0.78 : 0.22);
+    const double busy = waves * (l.steps * per_step + finish) + (l.splits > 1 ? 0.2 : 0) + (resident > 1 ? 0 : 0.45) +
+                        2 * (ceil(waves / resident) - 1);
+    return 1.55 + fmax(busy, memory_time(step, 0.75));
 }
 
 // Offers the few variants that promise most.
@@ -257,7 +259,8 @@ void offer_best(ci_step *step, const Sum &sum) {
         if (isinf(costs[best]))
             return;
         ci_offer(step, best, costs[best] + sum.gather_cost(step));
-        ci_offer(step, best + 200, costs[best] + sum.gather_cost(step) + 0.01);
+        const bool short_sum = best < 100 && Layout(step, sum, best).steps <= 8; // where being eager tends to win
+        ci_offer(step, best + 200, costs[best] + sum.gather_cost(step) + (short_sum ? -0.01 : 0.01));
         costs[best] = INFINITY;
     }
 }

@@ -1,6 +1,8 @@
 // A short product and the pointwise one after it as one Hopper kernel, as where one bottleneck block ends and the next
 // begins. The wide tensor between them is written for its other readers but not read back: each 64 channels of it go
-// from the first product's epilogue, in registers, into the second's sum.
+// from the first product's epilogue, in registers, into the second's sum. Where those readers are shortcuts of stride
+// 2, only the quarter of it that they read is written.
+#include "conv2d/conv2d.h"
 #include "product/impls.h"
 #include "product/slots.cuh"
 
@@ -17,12 +19,37 @@ struct Params {
     Divisor tile_slots;        // slots of results in a consumer's tile
     int inputs, stages, slots; // ring sizes: steps of the first sum's pixels, both sums' weights for a slot, slots
     int stage_bytes;
+    Outlet quarter; // if it has an output, it takes the middle's even rows and columns, and the slots store none
 };
 
 struct State {
     Params params;
     Sum first, second;
 };
+
+#if CI_HOPPER
+// Where a lane stores its part of this pixel, or null if that lies on an odd row or column.
+CI_DEVICE half *place_in_quarter(const Params &p, int pixel) {
+    uint32_t rest = pixel;
+    const uint32_t x = p.first.out_w.take_remainder(rest), y = p.first.out_h.take_remainder(rest);
+    const int channel = threadIdx.x % 2 * 8 + threadIdx.x % 4 / 2 * 4;
+    return pixel < p.quarter.pixels && (x | y) % 2 == 0 ? p.quarter.output + pixel * p.quarter.output_pitch + channel
+                                                        : nullptr;
+}
+
+// Neighbouring lanes trade halves, so that each store fills whole sectors.
+CI_DEVICE void store_quarter(half *const (&places)[2], int channel, const uint32_t (&packed)[16]) {
+    const bool odd = threadIdx.x % 2;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const uint32_t low = packed[i / 2 * 4 + i % 2], high = packed[i / 2 * 4 + i % 2 + 2];
+        const uint32_t other = __shfl_xor_sync(~0u, odd ? low : high, 1);
+        if (places[i % 2])
+            __stcg((uint2 *)(places[i % 2] + channel + i / 2 * 16),
+                   odd ? make_uint2(other, high) : make_uint2(low, other));
+    }
+}
+#endif
 
 template <int BN>
 __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_constant__ Params p) {
@@ -77,7 +104,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
         } else if ((warp == 1 || warp == 2) && elected()) {
             slots.serve(turns * p.tile_slots.value, [&](uint32_t i) {
                 const int chunk = p.tile_slots.take_remainder(i), pixel = first_pixel(i) + 64 * consumer;
-                return chunk < chunks ? Place{&p.middle, 64 * chunk, pixel, false}
+                return chunk < chunks ? Place{&p.middle, 64 * chunk, pixel, false, p.quarter.output != nullptr}
                                       : Place{&p.last, 64 * (chunk - chunks), pixel, false};
             });
         }
@@ -87,6 +114,8 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
         uint32_t packed[16];
         for (int turn = 0; turn < turns; turn++) {
             const Ring first_input = input;
+            const int pixel = first_pixel(turn) + (warp - 4) * 16 + lane / 4;
+            half *const places[] = {place_in_quarter(p, pixel), place_in_quarter(p, pixel + 8)};
             for (int chunk = 0; chunk < chunks; chunk++, ring.next(p.stages)) {
                 const uint32_t stage = stages + ring.index * p.stage_bytes;
                 barrier_wait(full(ring.index, 0), ring.parity);
@@ -118,6 +147,8 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                     wgmma(last, {packed[4 * k], packed[4 * k + 1], packed[4 * k + 2], packed[4 * k + 3]}, b + 2 * k,
                           chunk | k);
                 wgmma_commit();
+                if (p.quarter.output)
+                    store_quarter(places, 64 * chunk, packed);
                 wgmma_wait<0>();
                 if (lane == 0)
                     barrier_arrive(empty(ring.index, 1));
@@ -141,8 +172,26 @@ double estimate(const ci_step *step, const State &s) {
     const double waves = (double)ci_ceil_div(tile_count(s), step->context->device.multiprocessors);
     const double per_chunk = 0.3 + (s.first.steps() + width_of(s) / 64) * 0.14;
     const double busy = waves * (s.second.steps() * per_chunk + width_of(s) / 64 * 0.25);
-    const double memory = ci_roofline(step, s.params.slots < 4 ? 0.8 : 0.9, 1) - 1.8;
+    const double unwritten = step->partly_written ? 1.5 * ci_shape_count(&step->partly_written->tensor.shape) : 0;
+    const double memory = memory_time(step, 0.93) * (1 - unwritten / ci_step_bytes(step));
     return 3 + fmax(busy, memory) + 0.1 * fmin(busy, memory);
+}
+
+// Does everything outside the step read only the even rows and columns of this result?
+bool is_subsampled(const ci_step *step, const ci_product &p) {
+    const ci_node *result = p.output.node;
+    for (int i = 0; i < result->reader_count; i++) {
+        const ci_node *reader = result->readers[i];
+        if (ci_covers(step, reader))
+            continue;
+        if (!ci_node_is(reader, "conv2d"))
+            return false;
+        const ci_conv2d &conv = *(const ci_conv2d *)reader->attrs;
+        for (int axis : {0, 1})
+            if (conv.kernel[axis] != 1 || conv.stride[axis] != 2 || ci_conv2d_padding(reader, axis))
+                return false;
+    }
+    return ci_node_is(p.head, "conv2d") && ci_shape_equal(&result->tensor.shape, &p.head->tensor.shape);
 }
 
 // Beyond the least that works, memory goes to the next tile's pixels and then to more weights.
@@ -150,13 +199,14 @@ void offer_rings(ci_step *step, State &s) {
     Params &p = s.params;
     const int steps = s.first.steps();
     p.stage_bytes = steps * SLOT_BYTES + width_of(s) * ROW_BYTES;
+    step->partly_written = is_subsampled(step, s.first.main) ? s.first.main.output.node : nullptr;
     for (int slots : {2, 4, 6}) {
         int room = step->context->device.shared_bytes - BARRIER_BYTES - 2 * slots * SLOT_BYTES - 2 * p.stage_bytes;
         p.slots = slots;
         p.inputs = (int)ci_min(room / INPUT_BYTES, ci_min(2 * steps, MOST_STAGES));
         p.stages = (int)ci_min(2 + (room - p.inputs * INPUT_BYTES) / p.stage_bytes, MOST_STAGES);
         if (p.inputs >= steps)
-            ci_offer(step, slots, estimate(step, s));
+            ci_offer(step, slots + (step->partly_written ? 10 : 0), estimate(step, s));
     }
 }
 
@@ -188,6 +238,7 @@ cinfer_status prepare(ci_step *step) {
     Params &p = s.params;
     p.schedule = Schedule::of(step, tile_count(s));
     p.tile_slots = Divisor::of(s.second.steps() + width_of(s) / 64);
+    p.quarter = step->partly_written ? Outlet::of(s.first.main) : Outlet{};
     CI_TRY(p.middle.prepare(s.first.main));
     CI_TRY(p.last.prepare(s.second.main));
     CI_TRY(p.first.prepare(step, s.first, BM, false, &p.middle.shift));

@@ -33,24 +33,29 @@ struct Params {
     Divisor kernel_w, patch_w, blocks_across, blocks_down;
 };
 
-template <class T>
+// A channel that the image lacks has zeros for weights, so it may repeat the last one.
+template <class T, int CHANNELS>
 CI_DEVICE void load_patch(const Params &q, int image, int top, int left) {
     const int count = q.patch_h * q.patch_w.value;
-    const T *from = (const T *)q.input + image * q.image_stride;
+    const T *planes[CHANNELS];
+#pragma unroll
+    for (int c = 0; c < CHANNELS; c++) {
+        planes[c] = (const T *)q.input + image * q.image_stride + min(c, q.p.in_channels - 1) * q.channel_stride;
+        pin(planes[c]);
+    }
     for (int first = threadIdx.x; first < count; first += IN_FLIGHT * THREADS) {
-        T values[IN_FLIGHT][4];
+        T values[IN_FLIGHT][4] = {};
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++) {
-            uint32_t y = first + i * THREADS;
-            const bool wanted = y < (uint32_t)count;
+            uint32_t y = min(first + i * THREADS, count - 1);
             const uint32_t x = q.patch_w.take_remainder(y) + left;
             y += top;
-            const bool inside = wanted && y < (uint32_t)q.p.in_h && x < (uint32_t)q.p.in_w;
+            uint32_t offset = y * q.row_stride + x * q.column_stride;
+            pin(offset);
 #pragma unroll
-            for (int c = 0; c < 4; c++)
-                values[i][c] = inside && c < q.p.in_channels
-                                   ? from[y * q.row_stride + x * q.column_stride + c * q.channel_stride]
-                                   : T(0.f);
+            for (int c = 0; c < CHANNELS; c++)
+                if (y < (uint32_t)q.p.in_h && x < (uint32_t)q.p.in_w)
+                    values[i][c] = planes[c][offset];
         }
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++)
@@ -58,6 +63,14 @@ CI_DEVICE void load_patch(const Params &q, int image, int top, int left) {
                 ((Vector<half, 4> *)(shared_memory() + q.weight_bytes))[first + i * THREADS] = {
                     {(half)values[i][0], (half)values[i][1], (half)values[i][2], (half)values[i][3]}};
     }
+}
+
+template <class T>
+CI_DEVICE void load_patch(const Params &q, int image, int top, int left) {
+    if (q.p.in_channels == 4)
+        load_patch<T, 4>(q, image, top, left);
+    else
+        load_patch<T, 3>(q, image, top, left);
 }
 
 CI_DEVICE uint32_t larger(uint32_t a, uint32_t b) {
@@ -119,12 +132,13 @@ __global__ __launch_bounds__(THREADS, STEPS > 7 ? 3 : 6) void convolve(const __g
     const int column = strip * COLUMNS * ZOOM + lane / 4 * 2,
               x = block_x + strip * COLUMNS + lane / 4 * (POOLED ? 1 : 2);
     const int rows = min(q.rows, q.out_h - first_y) * ZOOM + POOLED;
-    int taps[STEPS];
+    uint32_t taps[STEPS]; // in bytes from the start of a line
 #pragma unroll
     for (int s = 0; s < STEPS; s++) {
         uint32_t tap = min(4 * s + lane % 4, p.kernel_h * p.kernel_w - 1);
         taps[s] = q.kernel_w.take_remainder(tap) * p.dilation_w + column * p.stride_w;
-        taps[s] += tap * p.dilation_h * q.patch_w.value;
+        taps[s] = 8 * (taps[s] + tap * p.dilation_h * q.patch_w.value);
+        pin(taps[s]);
     }
     copy_wait<0>();
 #if CI_HOPPER
@@ -147,11 +161,12 @@ __global__ __launch_bounds__(THREADS, STEPS > 7 ? 3 : 6) void convolve(const __g
                                      {results[i], results[i + 1], results[i + 2], results[i + 3]});
         };
         for (int row = 0; row < rows; row++) {
-            const uint2 *line = (const uint2 *)(shared_memory() + q.weight_bytes) + row * p.stride_h * q.patch_w.value;
+            const auto *evens = shared_memory() + q.weight_bytes + 8 * row * p.stride_h * q.patch_w.value;
+            const auto *odds = evens + 8 * p.stride_w;
             uint32_t pixels[STEPS][4];
 #pragma unroll
             for (int s = 0; s < STEPS; s++) {
-                const uint2 even = line[taps[s]], odd = line[taps[s] + p.stride_w];
+                const uint2 even = *(const uint2 *)(evens + taps[s]), odd = *(const uint2 *)(odds + taps[s]);
                 pixels[s][0] = even.x, pixels[s][1] = odd.x, pixels[s][2] = even.y, pixels[s][3] = odd.y;
             }
             float sums[N / 2], values[N / 2];
@@ -262,7 +277,8 @@ void offer_heights(ci_step *step, Params &q) {
         const double load = 0.4 + patch_h * patch_w / 1400.0,
                      work = q.passes * (rows * zoom + q.pooled) * (0.03 + kernel.steps * kernel.channels / 3000.0);
         ci_offer(step, rows,
-                 1.5 + fmax(ci_roofline(step, 0.85, 1) - 1.8, fmax(load + work, blocks * (work + load / 4))) +
+                 1.5 +
+                     fmax(ci_roofline(step, 0.85, 1) - CI_LAUNCH_COST, fmax(load + work, blocks * (work + load / 4))) +
                      blocks * load / 50);
     }
 }

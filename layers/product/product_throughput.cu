@@ -131,13 +131,14 @@ int64_t tile_count(const ci_product &p, const Tile &tile) {
 
 // A step takes as long as its wgmma or its loads from L2. The last epilogue has nothing to hide under.
 double estimate(const ci_step *step, const State &s, const Tile &tile) {
-    const double waves = (double)ci_ceil_div(tile_count(s.sum.main, tile), step->context->device.multiprocessors);
-    const double per_step =
-        fmax(tile.m * tile.n / 48000.0, (tile.m + tile.n) / 700.0) * (s.params.stages < 4 ? 1.1 : 1);
-    const double epilogue = tile.m * tile.n / 4096 * (s.sum.main.activation.function > CI_CLIP ? 0.4 : 0.25);
-    const double busy = waves * fmax(s.sum.steps() * per_step, (s.sum.steps() * per_step + epilogue) / 2);
-    const double memory = ci_roofline(step, s.sum.main.residual.node && s.params.slots < 4 ? 0.8 : 0.92, 1) - 1.8;
-    return 2.5 + epilogue + fmax(busy, memory) + 0.1 * fmin(busy, memory);
+    const double shares = (double)tile_count(s.sum.main, tile) / step->context->device.multiprocessors;
+    const double sum = s.sum.steps() * fmax(tile.m * tile.n / 52000.0, (tile.m + tile.n) / 800.0) *
+                       (tile.m * tile.n > 16384 ? 1.02 : 1);
+    const double epilogue = tile.m * tile.n / 4096 * (s.sum.main.activation.function > CI_CLIP ? 0.5 : 0.37) *
+                            (s.params.slots < 4 ? 1.25 : 1);
+    const double busy = ceil(shares) * fmax(sum + 0.45, (sum + epilogue) / 2);
+    const double memory = memory_time(step, s.params.slots < 2 ? 0.85 : 1) / fmin(2 * shares, 1);
+    return 1.5 + epilogue + pow(pow(busy, 4) + pow(memory, 4), 0.25);
 }
 
 void offer_tiles(ci_step *step, State &s) {

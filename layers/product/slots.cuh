@@ -31,7 +31,8 @@ struct MappedOutlet {
 struct Place {
     const MappedOutlet *outlet;
     int channel, pixel;
-    bool ends_burst; // no results follow for a while
+    bool ends_burst;        // no results follow for a while
+    bool discarded = false; // the slot only brings the residual
 };
 
 struct Slots {
@@ -69,7 +70,8 @@ struct Slots {
             }
             const Place at = place_of(stored++);
             barrier_wait(written(ring.index), ring.parity);
-            store_box(memory + ring.index * SLOT_BYTES, at.outlet->output, at.channel, at.pixel);
+            if (!at.discarded)
+                store_box(memory + ring.index * SLOT_BYTES, at.outlet->output, at.channel, at.pixel);
             store_commit();
             ring.next(count);
             if (at.ends_burst || count <= 2) {

@@ -115,17 +115,17 @@ static cinfer_status try_plan(examination *e, const target *t, ci_plan *plan, ci
     if (forced)
         forced->cost += DECISIVE_COST;
     CI_TRY(chosen);
-    bool held = !forced;
-    for (int i = 0; i < plan->step_count; i++)
-        held |= plan->steps[i] == forced;
-    if (!held) /* every offer for a neighbour absorbs this layer, so no net can run it alone either */
+    int forced_at = -1;
+    for (int i = 0; forced && i < plan->step_count; i++)
+        forced_at = plan->steps[i] == forced ? i : forced_at;
+    if (forced && forced_at < 0) /* every offer for a neighbour absorbs this layer, so no net can run it alone either */
         return CINFER_OK;
 
     ci_words steps = {0};
     for (int i = 0; i < plan->step_count; i++) {
         const ci_step *step = plan->steps[i];
         char word[128];
-        snprintf(word, sizeof word, "%s%s/%d", forced && step == forced ? "*" : "", step->impl->name, step->variant);
+        snprintf(word, sizeof word, "%s%s/%d", i == forced_at ? "*" : "", step->impl->name, step->variant);
         ci_words_add(&steps, word);
         for (int j = 0; j < plan->offer_count; j++)
             has_run[j] |= plan->offers[j] == step;
