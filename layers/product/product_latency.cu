@@ -24,9 +24,13 @@ struct State {
     Sum sum;
 };
 
+// How many blocks of a tile's kernel must fit in a multiprocessor's registers.
+constexpr int blocks_by_registers(int m, int n) { return m * n > 8192 ? 1 : m * n > 4096 ? 2 : 4; }
+
 // GROUPS warpgroups take 64 pixels each, and one more warp loads. blockIdx is (part of the sum, column, row).
 template <int GROUPS, int BN, bool SPLIT>
-__global__ __launch_bounds__(128 * GROUPS + 32, GROUPS == 1 ? 2 : 1) void multiply(const __grid_constant__ Params p) {
+__global__ __launch_bounds__(128 * GROUPS + 32,
+                             blocks_by_registers(64 * GROUPS, BN)) void multiply(const __grid_constant__ Params p) {
 #if CI_HOPPER
     constexpr int BM = 64 * GROUPS, WARPS = 4 * GROUPS, STAGE_BYTES = (BM + BN) * ROW_BYTES;
     // A unit is 8 pixels of one warp, with WIDTH adjacent channels in each lane. A warp finishes FINISHED at most.
@@ -233,8 +237,8 @@ double estimate(const ci_step *step, const Sum &sum, int variant) {
         (l.tile.m > 64 && ci_product_pixels(&sum.main) <= 64))
         return INFINITY;
     // Clusters can't use the odd multiprocessors of each group of them, least of all with one block on each.
-    const int by_registers = l.tile.m * l.tile.n > 8192 ? 1 : l.tile.m * l.tile.n > 4096 ? 2 : 4;
-    const double resident = (double)ci_min((device.shared_bytes + 1024) / (l.shared_bytes + 1024), by_registers);
+    const double resident =
+        (double)ci_min((device.shared_bytes + 1024) / (l.shared_bytes + 1024), blocks_by_registers(l.tile.m, l.tile.n));
     const double waves = ceil(l.blocks() / (device.multiprocessors * (l.splits <= 2 ? 1 : resident > 1 ? 0.91 : 0.7)));
     const double per_step =
         fmax(l.tile.m * l.tile.n / 48000.0, (l.tile.m + l.tile.n * (l.steps > l.stages ? 1 : 0.6)) / 880.0);
