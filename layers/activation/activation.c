@@ -44,12 +44,17 @@ static const parameters defaults[CI_COUNT(functions)] = {
     [CI_SHRINK] = {true, true, 0.5f, 0},
 };
 
+#define SMALLEST_HALF 0x1p-24f
+
 ci_activation ci_activation_of(const ci_node *node) {
     ci_activation a = *(const ci_activation *)node->attrs;
     a.alpha = isinf(a.alpha) ? defaults[a.function].alpha : a.alpha;
     a.beta = isinf(a.beta) ? defaults[a.function].beta : a.beta;
     a.min = a.function == CI_RELU || a.function == CI_RELU6 ? 0 : a.min;
     a.max = a.function == CI_RELU6 ? 6 : a.max;
+    /* A tiny lower bound guards a division, as in normalising a vector. It must not round to zero. */
+    if (a.min > 0 && node->tensor.dtype == CI_F16)
+        a.min = fminf(fmaxf(a.min, SMALLEST_HALF), a.max);
     return a;
 }
 

@@ -178,7 +178,7 @@ void propose(ci_step *step) {
         tile_count(s) < device.multiprocessors / 4)
         return;
     const double busy = (double)ci_ceil_div(tile_count(s), device.multiprocessors) * fmax(s.sum.steps() * 0.33, 1.5);
-    ci_offer(step, 0, 3 + fmax(busy, memory_time(step, 0.85)));
+    ci_offer(step, 0, 3 + fmax(busy, memory_time(step, 0.95)));
 }
 
 cinfer_status map_image(CUtensorMap *map, ci_pixels tensor, int channels, int width, int height, int batch, int box_w,

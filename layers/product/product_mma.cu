@@ -166,7 +166,8 @@ double estimate(const ci_step *step, const Params &q, const Tile &tile) {
     const double rounds = ceil(blocks / (device.shared_bytes / tile.shared_bytes())),
                  steps = (double)ci_ceil_div(q.steps, q.splits);
     const double busy = blocks * (steps + 1) * (tile.m * tile.n / 36000.0 + (tile.m + tile.n) / 1800.0);
-    return fmax(ci_roofline(step, 0.7, 1), 2 + fmax(busy, rounds * (1 + 0.35 * steps))) +
+    return fmax(ci_roofline(step, q.p.groups > 1 && q.group_in < 32 ? 0.3 : 0.7, 1),
+                2 + fmax(busy, rounds * (1 + 0.35 * steps))) +
            (q.splits > 1 ? 2 + step->scratch_bytes / 1.5e6 : 0);
 }
 

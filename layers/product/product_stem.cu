@@ -279,7 +279,7 @@ void offer_heights(ci_step *step, Params &q) {
         ci_offer(step, rows,
                  1.5 +
                      fmax(ci_roofline(step, 0.85, 1) - CI_LAUNCH_COST, fmax(load + work, blocks * (work + load / 4))) +
-                     blocks * load / 50);
+                     blocks * load / 50 + work / 2);
     }
 }
 

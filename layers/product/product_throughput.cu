@@ -133,7 +133,7 @@ int64_t tile_count(const ci_product &p, const Tile &tile) {
 double estimate(const ci_step *step, const State &s, const Tile &tile) {
     const double shares = (double)tile_count(s.sum.main, tile) / step->context->device.multiprocessors;
     const double sum = s.sum.steps() * fmax(tile.m * tile.n / 52000.0, (tile.m + tile.n) / 800.0) *
-                       (tile.m * tile.n > 16384 ? 1.02 : 1);
+                       (tile.m * tile.n > 16384 ? 1.04 : 1) * (s.params.stages < 4 ? 1.1 : 1);
     const double epilogue = tile.m * tile.n / 4096 * (s.sum.main.activation.function > CI_CLIP ? 0.5 : 0.37) *
                             (s.params.slots < 4 ? 1.25 : 1);
     const double busy = ceil(shares) * fmax(sum + 0.45, (sum + epilogue) / 2);

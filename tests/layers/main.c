@@ -134,7 +134,7 @@ static cinfer_status try_plan(examination *e, const target *t, ci_plan *plan, ci
     progress->runs++;
     CI_TRY(consult_oracle(e));
     results got = {0};
-    cinfer_status status = run_trial(&e->c, plan, true, &got);
+    cinfer_status status = run_trial(&e->c, plan, !getenv("CINFER_TEST_ONCE"), &got);
     if (!status)
         status = compare_results(&e->c, plan, &got, &e->wanted);
     ci_pool_free(&got.pool);

@@ -99,7 +99,7 @@ def test_logits_agree_with_pytorch(exported, name, precision, choice):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
 def test_the_libraries_take_all_of_resnet50s_products(exported, infer, precision):
-    options = ["--precision", precision, "--backend", "cudnn", "--backend", "fc=cublas"]
+    options = ["--shape", "3,224,224", "--precision", precision, "--backend", "cudnn", "--backend", "fc=cublas"]
     result = run(infer, "info", exported("resnet50")[0], "--device", "cuda", "--json", *options)
     assert result.returncode == 0, result.stderr
     found = Counter((layer["type"], layer["backend"]) for layer in json.loads(result.stdout)["layers"])

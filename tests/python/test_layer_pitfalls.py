@@ -81,6 +81,15 @@ def test_sums_past_the_range_of_fp16(check):
     check([{"type": "reduce", "function": "mean", "axes": [2, 3]}], twos, 2)
 
 
+def test_normalising_zeros_gives_zeros(check):
+    layers = [
+        {"type": "activation", "function": "abs", "name": "length"},
+        {"type": "activation", "function": "clip", "min": 1e-12, "name": "guarded"},
+        {"type": "div", "inputs": ["x0", "guarded"]},
+    ]
+    check(layers, [[0, -3]], [0, -1])
+
+
 def test_softmax_far_from_zero(check):
     check([{"type": "softmax"}], [[1000, 1001], [-1000, -999]], [[0.2689, 0.7311]] * 2)
 

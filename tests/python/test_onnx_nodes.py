@@ -40,6 +40,10 @@ def cases():
             data = inputs[node.op_type == "Where"]
             if is_float32(data) and is_float32(outputs[0]):
                 chosen[case.name.removeprefix("test_")] = case
+    if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
+        # ONNX 1.24 corrected the values that these two expect, to those of PyTorch.
+        for mode in ("linear", "cubic"):
+            del chosen[f"resize_downsample_scales_{mode}_align_corners"]
     return chosen
 
 
