@@ -7,7 +7,7 @@
 
 namespace {
 
-constexpr int THREADS = 128, STAGES = 3, DEPTH = 64, ROW_BYTES = 2 * DEPTH, ROWS_AT_ONCE = THREADS / 8;
+constexpr int THREADS = 128, STAGES = 3, DEPTH = 64, ROW_BYTES = 2 * DEPTH;
 
 struct Params {
     ci_product p;
@@ -28,6 +28,7 @@ template <int BM, int BN, int WM>
 __global__ __launch_bounds__(THREADS) void multiply(const __grid_constant__ Params q) {
 #if CI_ARCH >= 80
     constexpr int WN = 4 / WM, MI = BM / WM / 16, NI = BN / WN / 8, STAGE_BYTES = (BM + BN) * ROW_BYTES;
+    constexpr int ROWS_AT_ONCE = THREADS / 8;
     const ci_product &p = q.p;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, line = threadIdx.x / 8;
     uint32_t tile = blockIdx.x;

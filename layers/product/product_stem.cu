@@ -15,7 +15,6 @@
 namespace {
 
 constexpr int STRIPS = 4, THREADS = 32 * STRIPS;
-constexpr int IN_FLIGHT = 12;     // pixels that a thread loads at once
 constexpr int POOLED_COLUMNS = 7; // from a strip's 16
 
 struct Params {
@@ -43,6 +42,7 @@ CI_DEVICE void load_patch(const Params &q, int image, int top, int left) {
         planes[c] = (const T *)q.input + image * q.image_stride + min(c, q.p.in_channels - 1) * q.channel_stride;
         pin(planes[c]);
     }
+    constexpr int IN_FLIGHT = 12; // pixels that a thread loads at once
     for (int first = threadIdx.x; first < count; first += IN_FLIGHT * THREADS) {
         T values[IN_FLIGHT][4] = {};
 #pragma unroll
@@ -73,11 +73,11 @@ CI_DEVICE void load_patch(const Params &q, int image, int top, int left) {
         load_patch<T, 3>(q, image, top, left);
 }
 
+#if CI_ARCH >= 80
 CI_DEVICE uint32_t larger(uint32_t a, uint32_t b) {
     return bits_as<uint32_t>(__hmax2_nan(bits_as<half2>(a), bits_as<half2>(b)));
 }
 
-#if CI_ARCH >= 80
 // Adds one row of the strip times N filters to `sums`.
 template <int N, int STEPS>
 CI_DEVICE void multiply(float (&sums)[N / 2], uint32_t (&pixels)[STEPS][4], uint32_t filters) {
