@@ -2,6 +2,7 @@
 #include "product/product.h"
 
 #include "conv2d/conv2d.h"
+#include "layer_norm/layer_norm.h"
 #include "product/impls.h"
 
 double ci_product_flops(const ci_node *node) {
@@ -143,6 +144,19 @@ bool ci_product_match_shortcut(ci_step *step, const ci_product *product, ci_prod
         return true;
     step->node_count = covered;
     return false;
+}
+
+bool ci_product_match_norm(ci_step *step, ci_product *product) {
+    ci_node *norm = product->input.node;
+    if (!ci_node_is(product->head, "dense") || !ci_node_is(norm, "layer_norm") || !ci_sole_reader(norm) ||
+        ci_layer_norm_task_of(norm).rows > 1)
+        return false;
+    const ci_pixels input = as_pixels(step, norm->inputs[0], norm, product->in_channels);
+    if (!input.node || !ci_cover(step, norm))
+        return false;
+    product->input = input;
+    product->norm = norm;
+    return true;
 }
 
 const ci_node *ci_product_source(ci_step *step, const ci_product *product) {

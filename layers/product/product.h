@@ -26,6 +26,7 @@ typedef struct {
     int kernel_h, kernel_w, stride_h, stride_w, dilation_h, dilation_w, pad_top, pad_left;
     const ci_node *folded[CI_MAX_FOLDED];
     int folded_count;
+    const ci_node *norm;      /* see ci_product_match_norm; usually NULL */
     ci_activation activation; /* an identity has min and max at infinity */
 } ci_product;
 
@@ -44,6 +45,11 @@ bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *
  */
 bool ci_product_match_shortcut(ci_step *step, const ci_product *product, ci_product *shortcut);
 
+/* Covers the layer norm that gives a dense layer's input, if nothing else reads it, and takes the norm's input instead.
+ * Its weight, bias and centring fold into the filters and `shift`. What is left for the kernel is to divide each
+ * pixel's sums by sqrt(variance + eps) of that pixel's input. */
+bool ci_product_match_norm(ci_step *step, ci_product *product);
+
 /* For a kernel that reads any strides and element type: covers the copy that would convert the product's input, if
  * there is one, and gives the node to read. */
 const ci_node *ci_product_source(ci_step *step, const ci_product *product);
@@ -52,7 +58,7 @@ const ci_node *ci_product_source(ci_step *step, const ci_product *product);
  * reader, not yet covered. NULL if a node on the way has several readers. */
 ci_node *ci_reader_through_views(ci_step *step, ci_node *node);
 
-/* Fills out_channels values each. */
+/* Fills out_channels values each, for a product without a norm. */
 void ci_product_fold(const ci_product *product, float *scale, float *shift);
 
 /* ci_constant for something made from this product's folded weights. `layout` names the packing. */

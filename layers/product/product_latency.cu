@@ -1,7 +1,9 @@
 // Hopper's kernel for small products, whose time is mostly waiting. A block takes one small tile, and the blocks of a
 // cluster split its sum. Weights and addresses are ready before the kernel ahead has ended; after it only the pixels
 // have to come.
+#include "layer_norm/layer_norm.h"
 #include "product/impls.h"
+#include "product/moments.cuh"
 #include "product/operands.cuh"
 
 #include <math.h>
@@ -15,8 +17,9 @@ struct Params {
     Operands operands;
     Outlet outlet;
     Divisor splits;
-    int stages, inbox_units; // the latter from each block of the cluster
-    bool eager;              // lets the next kernel start even before the one ahead has ended
+    int stages, inbox_units;  // the latter from each block of the cluster
+    float inverse_count, eps; // of a norm
+    bool eager;               // lets the next kernel start even before the one ahead has ended
 };
 
 struct State {
@@ -28,7 +31,8 @@ struct State {
 constexpr int blocks_by_registers(int m, int n) { return m * n > 8192 ? 1 : m * n > 4096 ? 2 : 4; }
 
 // GROUPS warpgroups take 64 pixels each, and one more warp loads. blockIdx is (part of the sum, column, row).
-template <int GROUPS, int BN, bool SPLIT>
+// NORM, for a product that has absorbed a layer norm, leaves no registers for a residual.
+template <int GROUPS, int BN, bool SPLIT, bool NORM>
 __global__ __launch_bounds__(128 * GROUPS + 32,
                              blocks_by_registers(64 * GROUPS, BN)) void multiply(const __grid_constant__ Params p) {
 #if CI_HOPPER
@@ -122,8 +126,9 @@ __global__ __launch_bounds__(128 * GROUPS + 32,
     Halves residuals[FINISHED];
 #pragma unroll
     for (int i = 0; i < FINISHED; i++)
-        residuals[i] =
-            outlet.residual && offsets[i] != ~0u ? *(const Halves *)(outlet.residual + residual_offsets[i]) : Halves{};
+        residuals[i] = !NORM && outlet.residual && offsets[i] != ~0u
+                           ? *(const Halves *)(outlet.residual + residual_offsets[i])
+                           : Halves{};
     uint32_t targets[BN / 8], target_barriers[BN / 8];
 #pragma unroll
     for (int j = 0; SPLIT && j < BN / 8; j++) {
@@ -135,6 +140,7 @@ __global__ __launch_bounds__(128 * GROUPS + 32,
     }
 
     float sums[BN / 2];
+    Moments moments;
     Ring ring;
     for (int step = 0, previous = 0; step < steps; step++, ring.next(p.stages)) {
         const uint32_t stage = stages + ring.index * STAGE_BYTES;
@@ -146,11 +152,15 @@ __global__ __launch_bounds__(128 * GROUPS + 32,
         for (int k = 0; k < 4; k++)
             wgmma(sums, a + 2 * k, b + 2 * k, step | k);
         wgmma_commit();
+        if (NORM)
+            moments.add(shared_memory() + BARRIER_BYTES + ring.index * STAGE_BYTES + warp * 16 * ROW_BYTES);
         wgmma_wait<1>();
         if (step > 0 && steps > ahead && lane == 0)
             barrier_arrive(empty(previous));
         previous = ring.index;
     }
+    const float factors[] = {NORM ? moments.factor(0, p.inverse_count, p.eps) : 1,
+                             NORM ? moments.factor(1, p.inverse_count, p.eps) : 1};
     wgmma_wait<0>();
     pin_all(sums);
 
@@ -166,7 +176,8 @@ __global__ __launch_bounds__(128 * GROUPS + 32,
 #pragma unroll
     for (int i = 0; i < FINISHED * WIDTH; i++) {
         const float2 added = unpack_halves(residuals[i / WIDTH].at[i % WIDTH / 2]);
-        values[i] += (i % 2 ? added.y : added.x) + (SPLIT ? 0 : sums[sum_index(i / WIDTH, i % WIDTH)]);
+        values[i] +=
+            (i % 2 ? added.y : added.x) + (SPLIT ? 0 : sums[sum_index(i / WIDTH, i % WIDTH)] * factors[i / WIDTH % 2]);
     }
     if (SPLIT) {
         barrier_wait(inbox_full, 0);
@@ -198,13 +209,15 @@ __global__ __launch_bounds__(128 * GROUPS + 32,
 
 struct Tile {
     int m, n;
-    void (*whole)(Params), (*split)(Params);
+    void (*whole)(Params), (*split)(Params), (*normed)(Params);
 };
 template <int GROUPS, int BN>
 constexpr Tile tile_of() {
-    return {64 * GROUPS, BN, multiply<GROUPS, BN, false>, multiply<GROUPS, BN, true>};
+    return {64 * GROUPS, BN, multiply<GROUPS, BN, false, false>, multiply<GROUPS, BN, true, false>,
+            multiply<GROUPS, BN, false, true>};
 }
-const Tile TILES[] = {tile_of<1, 32>(), tile_of<1, 64>(), tile_of<1, 128>(), tile_of<2, 64>(), tile_of<2, 128>()};
+const Tile TILES[] = {tile_of<1, 32>(), tile_of<1, 64>(),  tile_of<1, 128>(),
+                      tile_of<2, 64>(), tile_of<2, 128>(), tile_of<1, 96>()};
 
 // A variant is tile + 10 * splits, plus 100 if it may take a whole multiprocessor's shared memory instead of half, plus
 // 200 if it is eager.
@@ -231,8 +244,8 @@ struct Layout {
 double estimate(const ci_step *step, const Sum &sum, int variant) {
     const Layout l(step, sum, variant);
     const ci_device &device = step->context->device;
-    if (l.splits > sum.steps() || l.stages < ci_min(l.steps, 3) || l.blocks() > 3 * device.multiprocessors ||
-        (variant >= 100 && 2 * l.shared_bytes < device.shared_bytes) ||
+    if (l.splits > (sum.main.norm ? 1 : sum.steps()) || l.stages < ci_min(l.steps, 3) ||
+        l.blocks() > 3 * device.multiprocessors || (variant >= 100 && 2 * l.shared_bytes < device.shared_bytes) ||
         (l.tile.n > 32 && l.tile.n >= 2 * sum.main.out_channels) ||
         (l.tile.m > 64 && ci_product_pixels(&sum.main) <= 64))
         return INFINITY;
@@ -241,7 +254,8 @@ double estimate(const ci_step *step, const Sum &sum, int variant) {
         (double)ci_min((device.shared_bytes + 1024) / (l.shared_bytes + 1024), blocks_by_registers(l.tile.m, l.tile.n));
     const double waves = ceil(l.blocks() / (device.multiprocessors * (l.splits <= 2 ? 1 : resident > 1 ? 0.91 : 0.7)));
     const double per_step =
-        fmax(l.tile.m * l.tile.n / 48000.0, (l.tile.m + l.tile.n * (l.steps > l.stages ? 1 : 0.6)) / 880.0);
+        fmax(l.tile.m * l.tile.n / 48000.0, (l.tile.m + l.tile.n * (l.steps > l.stages ? 1 : 0.6)) / 880.0) +
+        (sum.main.norm ? 0.03 : 0);
     const double finish = l.tile.m * l.tile.n / 4096.0 * (l.splits > 1 ? 0.78 : 0.22);
     const double busy = waves * (l.steps * per_step + finish) + (l.splits > 1 ? 0.2 : 0) + (resident > 1 ? 0 : 0.45) +
                         2 * (ceil(waves / resident) - 1);
@@ -275,14 +289,19 @@ void propose(ci_step *step) {
         ci_product_pixels(&sum.main) * ci_max(sum.main.output.pitch, sum.main.residual.pitch) > INT32_MAX)
         return;
     offer_best(step, sum);
-    if (sum.match_shortcut(step))
+    if (sum.main.residual.node ? sum.match_shortcut(step) : ci_product_match_norm(step, &sum.main))
         offer_best(step, sum);
 }
 
 cinfer_status prepare(ci_step *step) {
     State &s = *(State *)step->state;
     const Layout l(step, s.sum, step->variant);
-    s.params = {{}, Outlet::of(s.sum.main), Divisor::of(l.splits), l.stages, l.inbox_units, step->variant >= 200};
+    s.params = {{}, Outlet::of(s.sum.main), Divisor::of(l.splits), l.stages, l.inbox_units};
+    s.params.eager = step->variant >= 200;
+    if (const ci_node *norm = s.sum.main.norm) {
+        s.params.inverse_count = 1.f / s.sum.main.in_channels;
+        s.params.eps = ci_layer_norm_task_of(norm).eps;
+    }
     return s.params.operands.prepare(step, s.sum, l.tile.m, true, &s.params.outlet.shift);
 }
 
@@ -290,7 +309,10 @@ cinfer_status run(ci_step *step) {
     const State &s = *(State *)step->state;
     const Layout l(step, s.sum, step->variant);
     CI_TRY(s.sum.gather(step));
-    return launch(step, l.splits > 1 ? l.tile.split : l.tile.whole,
+    return launch(step,
+                  s.sum.main.norm ? l.tile.normed
+                  : l.splits > 1  ? l.tile.split
+                                  : l.tile.whole,
                   {l.grid, 2 * l.tile.m + 32, l.shared_bytes, l.splits}, s.params);
 }
 

@@ -32,17 +32,41 @@ void ci_product_fold(const ci_product *product, float *scale, float *shift) {
 cinfer_status ci_product_constant(ci_step *step, const ci_product *product, const char *layout, size_t bytes,
                                   ci_fill fill, const void *argument, const void **memory) {
     char tag[128];
-    snprintf(tag, sizeof tag, "%s, %d folded", layout, product->folded_count);
+    snprintf(tag, sizeof tag, "%s, %d folded%s", layout, product->folded_count, product->norm ? ", norm" : "");
     return ci_constant(step, product->head->layer, tag, bytes, fill, argument, memory);
+}
+
+static float sum_of(const float *values, int64_t count) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += values[i];
+    return (float)sum;
+}
+
+/* A filter that sums to zero ignores its input's mean. It must still do so once it is rounded, so the element with the
+ * finest steps takes up what the others' rounding leaves. */
+static void centre_filter(float *filter, int64_t count, ci_dtype dtype, void *spare) {
+    const float mean = sum_of(filter, count) / (float)count;
+    for (int64_t c = 0; c < count; c++)
+        filter[c] -= mean;
+    ci_from_floats(spare, dtype, filter, count);
+    ci_to_floats(filter, spare, dtype, count);
+    int64_t least = 0;
+    for (int64_t c = 1; c < count; c++)
+        if (fabsf(filter[c]) < fabsf(filter[least]))
+            least = c;
+    filter[least] -= sum_of(filter, count);
 }
 
 cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, ci_filter_visit visit, void *argument) {
     const int64_t channels = product->in_channels / product->groups, padded = ci_round_up(channels, multiple);
     const int64_t taps = (int64_t)product->kernel_h * product->kernel_w;
-    float *stored = calloc((size_t)(taps * (channels + padded)), sizeof *stored);
+    float *stored = calloc((size_t)(taps * (channels + padded) + channels), sizeof *stored);
     if (!stored)
         return ci_no_memory();
-    float *filter = stored + taps * channels;
+    float *filter = stored + taps * channels, *norm_weight = NULL;
+    if (product->norm && product->norm->weights[0])
+        ci_weight_read(product->norm->weights[0], 0, channels, norm_weight = filter + taps * padded);
     for (int k = 0; k < product->out_channels; k++) {
         float scale, shift;
         fold_channel(product, k, &scale, &shift);
@@ -50,6 +74,10 @@ cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, 
         for (int64_t tap = 0; tap < taps; tap++)
             for (int64_t c = 0; c < channels; c++)
                 filter[tap * padded + c] = scale * stored[c * taps + tap];
+        for (int64_t c = 0; norm_weight && c < channels; c++)
+            filter[c] *= norm_weight[c];
+        if (product->norm)
+            centre_filter(filter, channels, product->head->tensor.dtype, stored);
         visit(argument, k, filter, taps * padded);
     }
     free(stored);
@@ -81,6 +109,26 @@ cinfer_status ci_product_weights(ci_step *step, const ci_product *p, int multipl
                                &(rows){p, multiple}, weights);
 }
 
+/* Adds what the product makes of its norm's bias. */
+static cinfer_status add_norm_bias(const ci_product *p, float *shifts) {
+    const int64_t count = p->in_channels;
+    float *bias = malloc(2 * (size_t)count * sizeof *bias);
+    if (!bias)
+        return ci_no_memory();
+    float *filter = bias + count, scale, shift;
+    ci_weight_read(p->norm->weights[1], 0, count, bias);
+    for (int k = 0; k < p->out_channels; k++) {
+        double sum = 0;
+        ci_weight_read(p->head->weights[0], k * count, count, filter);
+        for (int64_t c = 0; c < count; c++)
+            sum += filter[c] * bias[c];
+        fold_channel(p, k, &scale, &shift);
+        shifts[k] += (float)(scale * sum);
+    }
+    free(bias);
+    return CINFER_OK;
+}
+
 static cinfer_status fill_shift(const void *argument, void *memory) {
     const ci_product *const *both = argument;
     float *sum = memory, scale, shift;
@@ -89,7 +137,7 @@ static cinfer_status fill_shift(const void *argument, void *memory) {
             fold_channel(both[i], k, &scale, &shift);
             sum[k] += shift;
         }
-    return CINFER_OK;
+    return both[0]->norm && both[0]->norm->weights[1] ? add_norm_bias(both[0], sum) : CINFER_OK;
 }
 
 cinfer_status ci_product_joint_shift(ci_step *step, const ci_product *product, const ci_product *shortcut,
