@@ -346,13 +346,14 @@ def test_a_terminal_shows_progress(tmp_path):
 
 def test_memory_grows_only_by_the_names(tmp_path):
     (tmp_path / "data").mkdir()
-    Image.new("RGB", (160, 120)).save(tmp_path / "a.jpg")
-    for i in range(2000):
-        os.link(tmp_path / "a.jpg", tmp_path / f"data/{i}.jpg")
+    for i in range(16):
+        Image.new("RGB", (450 + 6 * i, 375)).save(tmp_path / f"{i}.jpg")
+    for i in range(1000):
+        os.link(tmp_path / f"{i % 16}.jpg", tmp_path / f"data/{i}.jpg")
     model = write_model(tmp_path, MEAN_COLOR, image={"crop": 8}, task="classify")
-    options = ["--save", tmp_path / "y.npy", "--batch", 16, "--threads", 2]
+    options = ["--save", tmp_path / "y.npy", "--batch", 16, "--threads", 16]
     once, tenfold = (measure(model, *[tmp_path / "data"] * times, *options) for times in (1, 10))
-    assert once[0] == tenfold[0] == 0 and np.load(tmp_path / "y.npy").shape == (20_000, 3)
+    assert once[0] == tenfold[0] == 0 and np.load(tmp_path / "y.npy").shape == (10_000, 3)
     assert tenfold[2] - once[2] < 8
 
 

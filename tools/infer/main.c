@@ -31,11 +31,13 @@ cinfer_net *create_net(const arguments *args, const cinfer_model *model, int dev
     return net;
 }
 
-/* By default glibc hands each freed image back to the system, and the next one pays a fault for every page. */
+/* By default glibc hands each freed image back to the system, and the next one pays a fault for every page. With a heap
+ * for each decoder, each would keep the most that it ever held. */
 static void keep_freed_memory(void) {
 #ifdef M_MMAP_THRESHOLD
     mallopt(M_MMAP_THRESHOLD, 4 << 20);
     mallopt(M_TRIM_THRESHOLD, 32 << 20);
+    mallopt(M_ARENA_MAX, 1);
 #endif
 }
 

@@ -40,6 +40,7 @@ struct pipeline {
     item *unbatched;          /* the first of them that no lane has taken */
     run front;
     int64_t in_flight, window;
+    int leaving; /* off the list, but not yet freed: they keep their places in the window */
     size_t bytes;
     int lane_count, batch_size;
 };
@@ -225,7 +226,7 @@ void pipeline_reserve(pipeline *p, item *it, size_t bytes) {
 }
 
 static item *claim(pipeline *p) {
-    while (!p->sources || p->in_flight >= p->window)
+    while (!p->sources || p->in_flight + p->leaving >= p->window)
         pthread_cond_wait(&p->may_decode, &p->lock);
     item *it = allocated(malloc(sizeof *it));
     *it = (item){.source = p->sources, .row = p->next_row++};
@@ -292,7 +293,7 @@ static void deliver_finished(pipeline *p) {
     p->items_end = end ? p->items_end : &p->items;
     p->delivered += count;
     p->in_flight -= count;
-    pthread_cond_broadcast(&p->may_decode);
+    p->leaving = count;
     pthread_mutex_unlock(&p->lock);
 
     for (item *it = first, *next; it != end; it = next) {
@@ -307,6 +308,8 @@ static void deliver_finished(pipeline *p) {
     stop_if_asked();
 
     pthread_mutex_lock(&p->lock);
+    p->leaving = 0;
+    pthread_cond_broadcast(&p->may_decode);
     p->bytes -= bytes;
     p->open_tables -= tables;
     pthread_cond_broadcast(&p->has_room);
