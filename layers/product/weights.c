@@ -132,12 +132,14 @@ static cinfer_status add_norm_bias(const ci_product *p, float *shifts) {
 static cinfer_status fill_shift(const void *argument, void *memory) {
     const ci_product *const *both = argument;
     float *sum = memory, scale, shift;
+    if (both[0]->norm && both[0]->norm->weights[1])
+        CI_TRY(add_norm_bias(both[0], sum));
     for (int i = 0; i < 2 && both[i]; i++)
         for (int k = 0; k < both[i]->out_channels; k++) {
             fold_channel(both[i], k, &scale, &shift);
             sum[k] += shift;
         }
-    return both[0]->norm && both[0]->norm->weights[1] ? add_norm_bias(both[0], sum) : CINFER_OK;
+    return CINFER_OK;
 }
 
 cinfer_status ci_product_joint_shift(ci_step *step, const ci_product *product, const ci_product *shortcut,
