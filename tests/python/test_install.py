@@ -116,7 +116,7 @@ def test_pip_in_a_fresh_environment(root, tmp_path, check_classifies, source):
         package = f"git+{root.as_uri()}"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv/bin"
-    run(programs / "pip", "install", "--no-compile", f"cinfer @ {package}", **cpu_only)
+    run(programs / "pip", "install", "--no-compile", package, **cpu_only)
     installed = run(programs / "pip", "freeze").splitlines()
     assert [re.match(r"\w+", line)[0] for line in installed] == ["cinfer", "numpy"]
 
