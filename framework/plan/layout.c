@@ -122,7 +122,9 @@ static ci_order output_order(const ci_node *node) {
 /* Moves a channels-last image into its place in the first channel concat that reads it, which then copies nothing. */
 static void place_in_concat(const pass *p, ci_node *node) {
     const ci_dtype dtype = node->tensor.dtype;
-    if (node->tensor.shape.rank != 4 || node->type->layout == CI_LAYOUT_PACKED || !meets(p, node, IMAGE, dtype))
+    /* Any other layout can pass for an image when it has one channel, but needs its last axis to stay adjacent. */
+    const bool movable = node->type->layout == CI_LAYOUT_IMAGE || node->type->layout == CI_LAYOUT_FOLLOW;
+    if (node->tensor.shape.rank != 4 || !movable || !meets(p, node, IMAGE, dtype))
         return;
     for (int i = 0; i < node->reader_count; i++) {
         ci_node *concat = node->readers[i];
