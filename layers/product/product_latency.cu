@@ -11,8 +11,6 @@
 namespace {
 
 constexpr int MOST_STAGES = 24, BARRIER_BYTES = 1024, MOST_SPLITS = 8, OFFERS = 10;
-// Added to the estimates of the 64x96 tile and of an absorbed norm, so that only a measured time chooses them.
-constexpr double ONLY_IF_TUNED = 1000;
 constexpr int UNIT_BYTES = 512; // of a split sum: four floats from each lane
 
 struct Params {
@@ -278,8 +276,7 @@ void offer_best(ci_step *step, const Sum &sum) {
             best = costs[variant] < costs[best] ? variant : best;
         if (isinf(costs[best]))
             return;
-        const bool held_back = sum.main.norm || TILES[best % 10].n == 96;
-        const double cost = costs[best] + sum.gather_cost(step) + (held_back ? ONLY_IF_TUNED : 0);
+        const double cost = costs[best] + sum.gather_cost(step);
         ci_offer(step, best, cost);
         const bool short_sum = best < 100 && Layout(step, sum, best).steps <= 8; // where being eager tends to win
         ci_offer(step, best + 200, cost + (short_sum ? -0.01 : 0.01));
