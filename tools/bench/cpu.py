@@ -28,7 +28,7 @@ import cinfer
 MOST_TIME_RATIO = 1.25
 MOST_ERROR = 1e-4
 SPARE_MEGABYTES = 30
-ROUNDS = 5
+ROUNDS = 21
 
 # A child's peak memory starts from its parent's, so the command is run from an empty interpreter.
 PEAK_KIBIBYTES = """
@@ -48,17 +48,22 @@ def export(name: str, stem: Path) -> None:
         torch.onnx.export(model, (example,), stem.with_suffix(".onnx"), input_names=["input"], dynamo=False)
 
 
-def median_milliseconds(engines: list[Callable[[], object]], seconds: float) -> list[float]:
-    times: list[list[float]] = [[] for _ in engines]
-    for _ in range(ROUNDS):
-        for run, samples in zip(engines, times, strict=True):
-            time.sleep(0.1)  # the other engine's threads spin for a while after a run
-            run()
-            end = time.perf_counter() + seconds / ROUNDS
-            while (start := time.perf_counter()) < end:
-                run()
-                samples.append(1000 * (time.perf_counter() - start))
-    return [statistics.median(samples) for samples in times]
+def turn_milliseconds(run: Callable[[], object], seconds: float) -> float:
+    time.sleep(0.1)  # the other engine's threads spin for a while after a run
+    run()
+    samples: list[float] = []
+    end = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or not samples:
+        run()
+        samples.append(1000 * (time.perf_counter() - start))
+    return statistics.median(samples)
+
+
+def median_round(ours: Callable[[], object], theirs: Callable[[], object], seconds: float) -> tuple[float, float]:
+    """Both times of the round with the median ratio. Separate medians could fall in a fast and in a slow spell."""
+    turn = seconds / ROUNDS
+    rounds = [(turn_milliseconds(ours, turn), turn_milliseconds(theirs, turn)) for _ in range(ROUNDS)]
+    return sorted(rounds, key=lambda times: times[0] / times[1])[ROUNDS // 2]
 
 
 def compare(stem: Path, threads: int, seconds: float, infer: Path) -> bool:
@@ -76,7 +81,7 @@ def compare(stem: Path, threads: int, seconds: float, infer: Path) -> bool:
     net = cinfer.load(stem.with_suffix(".json"), "cpu", threads=threads)
     expected = session.run(None, {"input": x})[0]
     error = float(np.linalg.norm(net(x) - expected) / np.linalg.norm(expected))
-    ours, theirs = median_milliseconds([lambda: net(x), lambda: session.run(None, {"input": x})], seconds)
+    ours, theirs = median_round(lambda: net(x), lambda: session.run(None, {"input": x}), seconds)
 
     passed = ours <= MOST_TIME_RATIO * theirs and peak < bound and error < MOST_ERROR
     cells = f"{ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} | {peak:.0f} | {bound:.0f} | {error:.0e}"
@@ -88,7 +93,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["resnet50", "mobilenet_v2", "vit_b_16"], help="torchvision's")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, 2, len(os.sched_getaffinity(0))}))
-    parser.add_argument("--seconds", type=float, default=2, help="of timing, for each engine in each row")
+    parser.add_argument("--seconds", type=float, default=4, help="of timing, for each engine in each row")
     parser.add_argument("--infer", type=Path, default=models.ROOT / "build/infer", help="the command, for peak memory")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the exported models between runs")
     arguments = parser.parse_args()
