@@ -27,6 +27,14 @@ target_compile_options(cinfer_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda
 target_compile_definitions(cinfer_objects PUBLIC CI_WITH_CUDA)
 target_link_libraries(cinfer_objects PUBLIC CUDA::cudart_static)
 
+# Only the toolkit's own header will do: another version's may not compile with it.
+find_path(CINFER_CUBLAS_INCLUDE cublasLt.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)
+if(CINFER_CUBLAS_INCLUDE)
+  target_compile_definitions(cinfer_objects PUBLIC CI_WITH_CUBLAS)
+else()
+  message(STATUS "The toolkit has no cublasLt.h: building without the cublas backend")
+endif()
+
 find_path(CINFER_CUDNN_INCLUDE cudnn_graph.h HINTS ${CUDAToolkit_INCLUDE_DIRS} $ENV{CUDNN_PATH}/include)
 if(CINFER_CUDNN_INCLUDE)
   target_include_directories(cinfer_objects SYSTEM PUBLIC ${CINFER_CUDNN_INCLUDE})

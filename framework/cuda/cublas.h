@@ -1,10 +1,9 @@
-/* cuBLASLt's functions, and a net's handle. CI_WITH_CUBLAS is defined if the build found the header. */
+/* cuBLASLt's functions, and a net's handle. CI_WITH_CUBLAS is defined if the toolkit has the header. */
 #pragma once
 
 #include "core/step.h"
 
-#if __has_include(<cublasLt.h>)
-#define CI_WITH_CUBLAS
+#ifdef CI_WITH_CUBLAS
 
 #include <cublasLt.h>
 

@@ -5,6 +5,13 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+/* The form that reports edges. */
+#if CUDART_VERSION >= 13000
+#define get_capture_info cudaStreamGetCaptureInfo
+#else
+#define get_capture_info cudaStreamGetCaptureInfo_v3
+#endif
+
 enum { DEFAULT_SHARED_LIMIT = 48 * 1024, SHORT_MICROSECONDS = 20 };
 
 struct ci_gpu_graph {
@@ -89,12 +96,29 @@ static cinfer_status allow_shared_memory(const ci_device *device, const void *ke
                           "giving a kernel shared memory");
 }
 
+/* Asks for the most shared memory and the least cache, or for the driver's choice, and returns the number of attributes
+ * written. Before CUDA 12.6, in the toolkit or the driver, this hint belongs to the kernel and not to one launch. */
+static unsigned prefer_shared_memory(const void *kernel, bool most, cudaLaunchAttribute *attribute) {
+#if CUDART_VERSION >= 12060
+    int driver = 0;
+    if (cudaDriverGetVersion(&driver) == cudaSuccess && driver >= 12060) {
+        *attribute = (cudaLaunchAttribute){.id = cudaLaunchAttributePreferredSharedMemoryCarveout,
+                                           .val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared};
+        return most;
+    }
+#endif
+    (void)attribute;
+    cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                         most ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault);
+    return 0;
+}
+
 static cinfer_status note_graph_node(ci_step *step) {
     enum cudaStreamCaptureStatus state;
     const cudaGraphNode_t *nodes;
     const cudaGraphEdgeData *edges;
     size_t count;
-    CI_TRY(ci_cuda_status(cudaStreamGetCaptureInfo(step->context->stream, &state, NULL, NULL, &nodes, &edges, &count),
+    CI_TRY(ci_cuda_status(get_capture_info(step->context->stream, &state, NULL, NULL, &nodes, &edges, &count),
                           "capturing a CUDA graph"));
     step->graph_node = nodes[0];
     return CINFER_OK;
@@ -122,9 +146,8 @@ cinfer_status ci_launch(ci_step *step, const void *kernel, ci_launch_shape shape
         attributes[count++] = (cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                                     .val.programmaticStreamSerializationAllowed = 1};
     /* Short kernels overlap only if they split a multiprocessor's memory alike; long ones are better off with cache. */
-    if (device->arch >= 90 && step->cost < SHORT_MICROSECONDS)
-        attributes[count++] =
-            (cudaLaunchAttribute){.id = cudaLaunchAttributePreferredSharedMemoryCarveout, .val.sharedMemCarveout = 100};
+    if (device->arch >= 90)
+        count += prefer_shared_memory(kernel, step->cost < SHORT_MICROSECONDS, &attributes[count]);
     if (shape.cluster > 1)
         attributes[count++] = (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension,
                                                     .val.clusterDim = {(unsigned)shape.cluster, 1, 1}};

@@ -6,7 +6,11 @@
 
 /* The driver's own functions come through the runtime, so that nothing links to the driver. */
 static cinfer_status find_function(const char *name, void **function) {
+#if CUDART_VERSION >= 12050
     CI_TRY(ci_cuda_status(cudaGetDriverEntryPointByVersion(name, function, 12000, cudaEnableDefault, NULL), name));
+#else
+    CI_TRY(ci_cuda_status(cudaGetDriverEntryPoint(name, function, cudaEnableDefault, NULL), name));
+#endif
     return *function ? CINFER_OK : ci_fail(CINFER_ERROR_DEVICE, "the NVIDIA driver lacks %s", name);
 }
 
