@@ -13,3 +13,14 @@ CI_DEVICE void pin_all(T (&values)[N]) {
         else
             pin(values[i]);
 }
+
+// Gives wgmma's sums a value ahead of a loop. If they have none, ptxas before 12.9 runs one wgmma at a time.
+template <class T, int N>
+CI_DEVICE void clear_sums(T (&sums)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        if constexpr (sizeof(T) > 4)
+            clear_sums(sums[i]);
+        else
+            pin(sums[i] = 0);
+}

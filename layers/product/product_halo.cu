@@ -78,6 +78,7 @@ __global__ __launch_bounds__(THREADS, 1) void convolve(const __grid_constant__ P
     barrier_wait(weights_full, 0);
 
     float sums[POSITIONS / 2];
+    clear_sums(sums);
     for (int turn = first_turn, parity = 0; turn < p.schedule.tiles; turn += turn_step, parity ^= 1) {
         const int4 at = corner(turn);
         if (leads) {

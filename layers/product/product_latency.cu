@@ -140,6 +140,7 @@ __global__ __launch_bounds__(128 * GROUPS + 32,
     }
 
     float sums[BN / 2];
+    clear_sums(sums);
     Moments moments;
     Ring ring;
     for (int step = 0, previous = 0; step < steps; step++, ring.next(p.stages)) {

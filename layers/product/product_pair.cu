@@ -111,6 +111,8 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
     } else {
         grow_registers<232>();
         float middle[32], last[BN / 2];
+        clear_sums(middle);
+        clear_sums(last);
         uint32_t packed[16];
         for (int turn = 0; turn < turns; turn++) {
             const Ring first_input = input;

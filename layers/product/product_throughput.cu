@@ -78,6 +78,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
     } else {
         grow_registers<232>();
         float sums[MI][BN / 2];
+        clear_sums(sums);
         for (int turn = first_turn, done = 0; turn < p.schedule.tiles; turn += turn_step, done++) {
             // Parity tells only neighbouring laps apart, so a consumer must not look at the ring out of turn.
             const uint32_t position = (2 * done + consumer) % (2 * p.stages) * steps;
