@@ -45,6 +45,9 @@ LAYER_TYPES(DECLARE)
 #define ADDRESS(name) &ci_##name##_type,
 const ci_layer_type *const ci_layer_types[] = {LAYER_TYPES(ADDRESS) NULL};
 
+DECLARE(custom)
+const ci_layer_type *const ci_adapter_layer = &ci_copy_type, *const ci_callback_layer = &ci_custom_type;
+
 const ci_layer_type *ci_find_layer_type(const char *name) {
     for (const ci_layer_type *const *type = ci_layer_types; *type; type++)
         if (!strcmp((*type)->name, name))

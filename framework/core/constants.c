@@ -1,6 +1,6 @@
 #include "core/constants.h"
 
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 
 #include <pthread.h>
 #include <stdlib.h>

@@ -110,6 +110,8 @@ typedef struct ci_layer_type {
 /* The registry, which ends in NULL. */
 extern const ci_layer_type *const ci_layer_types[];
 const ci_layer_type *ci_find_layer_type(const char *name);
+/* The types that the framework adds itself: one that changes strides or element type, and one for ci_custom. */
+extern const ci_layer_type *const ci_adapter_layer, *const ci_callback_layer;
 
 /* Wraps the entries of `impls` that a CPU-only build leaves out. */
 #ifdef CI_WITH_CUDA

@@ -24,6 +24,19 @@ ci_text ci_shape_text(const ci_shape *shape) {
     return result;
 }
 
+cinfer_status ci_shape_from_user(const cinfer_tensor *tensor, ci_shape *shape) {
+    if (tensor->rank < 0 || tensor->rank > CI_MAX_RANK)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "its rank is %d, but must be from 0 to %d", tensor->rank, CI_MAX_RANK);
+    *shape = (ci_shape){.rank = tensor->rank};
+    memcpy(shape->dims, tensor->shape, (size_t)shape->rank * sizeof *shape->dims);
+    int64_t room = CI_MAX_ELEMENTS;
+    for (int axis = 0; axis < shape->rank; room /= shape->dims[axis++])
+        if (shape->dims[axis] < 1 || shape->dims[axis] > room)
+            return ci_fail(CINFER_ERROR_ARGUMENT, "its shape is %s, but must have from 1 to 2^40 elements",
+                           ci_shape_text(shape).text);
+    return CINFER_OK;
+}
+
 ci_order ci_order_row_major(int rank) {
     ci_order order = {{0}};
     for (int i = 0; i < rank; i++)

@@ -29,6 +29,8 @@ CI_INLINE size_t ci_dtype_size(ci_dtype dtype) { return dtype == CI_F32 ? 4 : 2;
 
 int64_t ci_shape_count(const ci_shape *shape);
 bool ci_shape_equal(const ci_shape *a, const ci_shape *b);
+/* Checks and copies the rank and shape that the caller wrote. */
+cinfer_status ci_shape_from_user(const cinfer_tensor *tensor, ci_shape *shape);
 
 /* "[2, 3, 4]", for messages: ci_shape_text(&shape).text lives to the end of the statement. */
 typedef struct {

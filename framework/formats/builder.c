@@ -1,5 +1,5 @@
 /* The public builder: a draft that is filled one call at a time. */
-#include "custom/custom.h"
+#include "core/custom.h"
 #include "formats/draft.h"
 
 #include <stdlib.h>
@@ -79,7 +79,7 @@ cinfer_status cinfer_builder_add_custom_layer(cinfer_builder *builder, const cha
     REQUIRE(run);
     if (flags & ~CINFER_CUSTOM_CAPTURABLE)
         return ci_fail(CINFER_ERROR_ARGUMENT, "a custom layer has the unknown flags %#x", flags);
-    CI_TRY(add_layer(builder, json, &ci_custom_type));
+    CI_TRY(add_layer(builder, json, ci_callback_layer));
     *(ci_custom *)builder->draft.layers->layer.attrs = (ci_custom){shape, run, user, flags};
     return CINFER_OK;
 }

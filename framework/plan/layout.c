@@ -7,7 +7,6 @@ typedef enum { ANY, IMAGE, ROWS, PACKED } need;
 
 typedef struct {
     ci_plan *plan;
-    const ci_layer_type *copy_type;
     ci_node **copies; /* those that several readers may share */
     int copy_count;
 } pass;
@@ -52,7 +51,7 @@ static ci_node *add_copy(const pass *p, ci_node *source, ci_dtype dtype, ci_orde
     *inputs = source;
     *copy = (ci_node){.model = source->model,
                       .layer = source->layer,
-                      .type = p->copy_type,
+                      .type = ci_adapter_layer,
                       .inputs = inputs,
                       .input_count = 1,
                       .owner = copy,
@@ -177,7 +176,7 @@ cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const c
     size_t most_copies = (size_t)plan->output_count;
     for (int i = 0; i < layer_count; i++)
         most_copies += (size_t)layers[i]->input_count;
-    pass p = {plan, ci_find_layer_type("copy"), ci_pool_alloc(&plan->pool, most_copies, sizeof(ci_node *))};
+    pass p = {plan, ci_pool_alloc(&plan->pool, most_copies, sizeof(ci_node *))};
     plan->nodes = ci_pool_alloc(&plan->pool, (size_t)layer_count + most_copies, sizeof(ci_node *));
     plan->node_count = 0;
     if (!p.copies || !plan->nodes)

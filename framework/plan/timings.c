@@ -1,6 +1,6 @@
 #include "plan/timings.h"
 
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 
 #include <inttypes.h>
 #include <limits.h>

@@ -1,6 +1,6 @@
 /* Times each offer alone, on storage of its own. */
 #include "core/constants.h"
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 #include "plan/passes.h"
 #include "plan/timings.h"
 

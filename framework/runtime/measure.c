@@ -1,5 +1,5 @@
 /* Describing, profiling and timing a net on input that it makes up. */
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 #include "runtime/net.h"
 
 #include <math.h>

@@ -3,7 +3,7 @@
 
 #include "core/constants.h"
 #include "core/threads.h"
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 #include "plan/passes.h"
 
 #include <stdlib.h>

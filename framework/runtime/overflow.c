@@ -1,5 +1,5 @@
 /* Finds the layer where an fp16 run left the finite numbers, by running again one step at a time. */
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 #include "plan/passes.h"
 #include "runtime/net.h"
 

@@ -1,5 +1,5 @@
 /* A net's plans: finding the one for a call's tensors, making it, and capturing it as a CUDA graph. */
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 #include "plan/passes.h"
 #include "runtime/net.h"
 

@@ -1,6 +1,6 @@
 /* The JSON that describes a plan or a device. */
 #include "core/constants.h"
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 #include "plan/passes.h"
 #include "runtime/net.h"
 

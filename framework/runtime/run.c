@@ -1,5 +1,5 @@
 /* Running a net on the caller's tensors. */
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 #include "plan/passes.h"
 #include "runtime/net.h"
 

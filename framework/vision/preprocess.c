@@ -1,6 +1,6 @@
 #include "vision/preprocess.h"
 
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 
 #include <stdlib.h>
 #include <string.h>

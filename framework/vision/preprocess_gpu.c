@@ -1,6 +1,6 @@
 /* Pre-processing on a GPU. The pixels that the recipe reads, and their tables, are packed into pinned memory; one copy
  * and one launch then serve as many images as fit, whatever their sizes. */
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 #include "vision/preprocess.h"
 
 #include <string.h>

@@ -1,6 +1,6 @@
 // One thread makes one pixel of the input. It repeats the first pass on each line that it needs, which reads a source
 // pixel 4 to 16 times, mostly from cache, and saves a second launch and a buffer between the two.
-#include "cuda/kernel.cuh"
+#include "device/kernel.cuh"
 #include "vision/preprocess.h"
 
 constexpr int THREADS = 128;

@@ -1,4 +1,4 @@
-#include "elementwise/elementwise.h"
+#include "kernels/elementwise/elementwise.h"
 
 extern const ci_impl ci_activation_cudnn;
 

@@ -1,6 +1,6 @@
 /* Activations through cuDNN's pointwise operation. */
 #include "activation/activation.h"
-#include "cuda/cudnn_engines.h"
+#include "vendor/cudnn_engines.h"
 
 #ifdef CI_WITH_CUDNN
 

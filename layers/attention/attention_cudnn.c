@@ -1,6 +1,6 @@
 /* Attention through cuDNN's fused operation. */
 #include "attention/attention.h"
-#include "cuda/cudnn_engines.h"
+#include "vendor/cudnn_engines.h"
 
 #ifdef CI_WITH_CUDNN
 

@@ -1,7 +1,7 @@
 /* A thread packs one head's keys and values, and takes its queries a strip at a time, so that the scores never leave
  * its cache. */
 #include "attention/attention.h"
-#include "cpu/blocks.h"
+#include "kernels/cpu/blocks.h"
 
 #include <string.h>
 

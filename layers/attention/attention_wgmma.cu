@@ -1,10 +1,10 @@
 // Fused fp16 attention on Hopper, for heads of up to 64 elements. A persistent block takes items of up to 256 queries
 // of one head, 64 to a warpgroup. One more warpgroup fetches the queries, and streams keys and values through a ring.
 #include "attention/softmax.cuh"
-#include "cuda/hopper.cuh"
-#include "cuda/registers.cuh"
-#include "cuda/rota.cuh"
-#include "cuda/tensor_map.h"
+#include "device/tensor_map.h"
+#include "kernels/parts/hopper.cuh"
+#include "kernels/parts/registers.cuh"
+#include "kernels/parts/rota.cuh"
 
 namespace {
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "attention/attention.h"
-#include "cuda/kernel.cuh"
+#include "kernels/parts/swizzle.cuh"
 
 #include <float.h>
 

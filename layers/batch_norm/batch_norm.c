@@ -1,6 +1,6 @@
 #include "batch_norm/batch_norm.h"
 
-#include "elementwise/elementwise.h"
+#include "kernels/elementwise/elementwise.h"
 
 enum { WEIGHT, BIAS, MEAN, VARIANCE };
 

@@ -1,5 +1,5 @@
 /* The layers that combine two tensors element by element. */
-#include "elementwise/elementwise.h"
+#include "kernels/elementwise/elementwise.h"
 
 static cinfer_status shape(ci_node *node) {
     const ci_shape *a = &ci_input_of(node, 0)->shape, *b = &ci_input_of(node, 1)->shape;

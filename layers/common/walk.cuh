@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/walk.h"
-#include "cuda/kernel.cuh"
+#include "kernels/parts/ptx.cuh"
 
 // The elements in 16 bytes.
 template <class T>

@@ -1,4 +1,4 @@
-#include "elementwise/elementwise.h"
+#include "kernels/elementwise/elementwise.h"
 
 static const ci_attr attrs[] = {
     {"axis", CI_ATTR_INT, 0, "1", -CI_MAX_RANK, CI_MAX_RANK - 1, "The one axis on which the inputs' sizes may differ."},

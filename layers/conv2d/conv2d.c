@@ -1,6 +1,6 @@
 #include "conv2d/conv2d.h"
 
-#include "product/impls.h"
+#include "kernels/product/impls.h"
 
 extern const ci_impl ci_conv2d_cpu, ci_conv2d_depthwise_cpu, ci_conv2d_cudnn;
 extern const ci_impl ci_conv2d_depthwise, ci_conv2d_block, ci_conv2d_gated;

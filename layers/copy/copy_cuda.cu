@@ -1,5 +1,5 @@
 #include "common/walk.h"
-#include "cuda/kernel.cuh"
+#include "kernels/parts/ptx.cuh"
 
 namespace {
 

@@ -1,21 +1,10 @@
-#include "custom/custom.h"
+/* A layer whose shape rule and work are the caller's callbacks. No file can name it. */
+#include "core/custom.h"
+#include "core/step.h"
 
 #include <string.h>
 
 enum { MAX_INPUTS = 16 };
-
-cinfer_status ci_shape_from_user(const cinfer_tensor *tensor, ci_shape *shape) {
-    if (tensor->rank < 0 || tensor->rank > CI_MAX_RANK)
-        return ci_fail(CINFER_ERROR_ARGUMENT, "its rank is %d, but must be from 0 to %d", tensor->rank, CI_MAX_RANK);
-    *shape = (ci_shape){.rank = tensor->rank};
-    memcpy(shape->dims, tensor->shape, (size_t)shape->rank * sizeof *shape->dims);
-    int64_t room = CI_MAX_ELEMENTS;
-    for (int axis = 0; axis < shape->rank; room /= shape->dims[axis++])
-        if (shape->dims[axis] < 1 || shape->dims[axis] > room)
-            return ci_fail(CINFER_ERROR_ARGUMENT, "its shape is %s, but must have from 1 to 2^40 elements",
-                           ci_shape_text(shape).text);
-    return CINFER_OK;
-}
 
 static cinfer_tensor to_user(const ci_node *node, cinfer_memory memory) {
     cinfer_tensor tensor = {.data = node->tensor.data, .memory = memory, .rank = node->tensor.shape.rank};

@@ -1,6 +1,6 @@
 #include "common/common.h"
 #include "core/threads.h"
-#include "product/impls.h"
+#include "kernels/product/impls.h"
 
 extern const ci_impl ci_dense_mlp;
 

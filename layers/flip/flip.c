@@ -1,4 +1,4 @@
-#include "elementwise/elementwise.h"
+#include "kernels/elementwise/elementwise.h"
 
 static const ci_attr attrs[] = {{"axes", CI_ATTR_INTS, 0, NULL, -CI_MAX_RANK, CI_MAX_RANK - 1, "The axes to reverse."},
                                 {0}};

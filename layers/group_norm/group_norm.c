@@ -2,8 +2,8 @@
  * reads a channels-last image in whole vectors whatever the group's size. */
 #include "group_norm/group_norm.h"
 
-#include "elementwise/elementwise.h"
-#include "reduce/reduce.h"
+#include "kernels/elementwise/elementwise.h"
+#include "kernels/reduce/reduce.h"
 
 typedef struct {
     int groups; /* 0 in an instance norm */

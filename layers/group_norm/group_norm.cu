@@ -1,5 +1,5 @@
-#include "cuda/kernel.cuh"
 #include "group_norm/group_norm.h"
+#include "kernels/parts/ptx.cuh"
 
 static __global__ void group_scales(const __grid_constant__ ci_group_statistics s) {
     wait_for_inputs();

@@ -1,5 +1,5 @@
 // Layer norm for any shape and element type: one block a group, which it reads three times.
-#include "cuda/kernel.cuh"
+#include "kernels/parts/ptx.cuh"
 #include "layer_norm/layer_norm.h"
 
 namespace {

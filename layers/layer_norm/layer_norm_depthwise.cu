@@ -3,9 +3,9 @@
 // The convolution is bound by instruction issue. So a thread keeps the weights of two channels in registers and walks
 // down a strip two pixels wide: it converts each input once and uses it for up to 14 products. A block's tile has all
 // channels of some neighbouring strips; it is collected in shared memory and normalised from there.
+#include "kernels/product/product.h"
 #include "layer_norm/layer_norm.h"
 #include "layer_norm/row.cuh"
-#include "product/product.h"
 
 #include <initializer_list>
 

@@ -1,4 +1,4 @@
-#include "cpu/kernels.h"
+#include "kernels/cpu/kernels.h"
 #include "layer_norm/layer_norm.h"
 
 enum { ITEM_FLOATS = 4096, WORK_A_FLOAT = 8 };

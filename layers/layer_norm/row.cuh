@@ -2,7 +2,7 @@
 // Of `lanes` threads, each has vectors number lane, lane + lanes and so on.
 #pragma once
 
-#include "cuda/kernel.cuh"
+#include "kernels/parts/ptx.cuh"
 
 // The fewest threads, a power of 2, that hold a row of this many vectors.
 static inline int lanes_for(int64_t vectors, int each) {

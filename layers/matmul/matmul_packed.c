@@ -1,5 +1,5 @@
 /* Each thread packs the stack of the right operand that it works on, and keeps it for its next block. */
-#include "cpu/blocks.h"
+#include "kernels/cpu/blocks.h"
 #include "matmul/matmul.h"
 
 typedef struct {

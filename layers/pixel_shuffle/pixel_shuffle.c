@@ -1,4 +1,4 @@
-#include "elementwise/elementwise.h"
+#include "kernels/elementwise/elementwise.h"
 
 static const ci_attr attrs[] = {
     {"factor", CI_ATTR_INT, 0, NULL, 1, CI_MAX_SIDE, "How many times higher and wider the image gets."}, {0}};

@@ -1,6 +1,6 @@
 #include "common/image.cuh"
+#include "kernels/reduce/reduce.h"
 #include "pool2d/pool2d.h"
-#include "reduce/reduce.h"
 
 namespace {
 

@@ -1,6 +1,6 @@
 /* Pooling through cuDNN's resampling operation. */
-#include "cuda/cudnn_engines.h"
 #include "pool2d/pool2d.h"
+#include "vendor/cudnn_engines.h"
 
 #ifdef CI_WITH_CUDNN
 

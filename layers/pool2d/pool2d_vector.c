@@ -1,4 +1,4 @@
-#include "cpu/kernels.h"
+#include "kernels/cpu/kernels.h"
 #include "pool2d/pool2d.h"
 
 enum { WORK_A_FLOAT = 8 };

@@ -1,4 +1,4 @@
-#include "elementwise/elementwise.h"
+#include "kernels/elementwise/elementwise.h"
 
 static cinfer_status shape(ci_node *node) {
     const ci_shape *in = &ci_input_of(node, 0)->shape;

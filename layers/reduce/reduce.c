@@ -1,4 +1,4 @@
-#include "reduce/reduce.h"
+#include "kernels/reduce/reduce.h"
 
 typedef struct {
     ci_reducer function;

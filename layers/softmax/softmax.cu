@@ -1,4 +1,4 @@
-#include "reduce/lines.cuh"
+#include "kernels/reduce/lines.cuh"
 #include "softmax/softmax.h"
 
 namespace {

@@ -1,7 +1,7 @@
 /* Softmax through cuDNN, which sees rows that run along the layer's axis. */
-#include "cuda/cudnn.h"
-#include "cuda/staging.h"
 #include "softmax/softmax.h"
+#include "vendor/cudnn.h"
+#include "vendor/staging.h"
 
 #ifdef CI_WITH_CUDNN
 

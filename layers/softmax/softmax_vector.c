@@ -1,5 +1,5 @@
 #include "common/walk.h"
-#include "cpu/kernels.h"
+#include "kernels/cpu/kernels.h"
 #include "softmax/softmax.h"
 
 static int axis_of(const ci_node *node) { return ci_axis_of(node, ((const ci_softmax *)node->attrs)->axis); }

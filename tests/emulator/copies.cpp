@@ -1,6 +1,6 @@
 // Asynchronous copies, tensor maps and mbarriers. A copy poisons its destination when it starts and fills it only
 // when a thread waits for it, so that both reading too early and overwriting too early end in NaN.
-#include "cuda/tensor_map.h"
+#include "device/tensor_map.h"
 #include "machine.h"
 
 #include <array>

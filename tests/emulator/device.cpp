@@ -1,5 +1,5 @@
 // cuda/gpu.h over host memory. Work is done as soon as it is enqueued, unless its stream is being captured.
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 #include "machine.h"
 
 #include <chrono>

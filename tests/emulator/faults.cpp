@@ -1,7 +1,7 @@
 // One small kernel with a choice of planted faults, each of which the emulator must expose.
-#include "cuda/gpu.h"
-#include "cuda/hopper.cuh"
-#include "cuda/kernel.cuh"
+#include "device/gpu.h"
+#include "kernels/parts/hopper.cuh"
+#include "kernels/parts/ptx.cuh"
 
 #include <signal.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 // The state of the emulated GPU while it runs one cluster of blocks.
 #pragma once
 
-#include "cuda/hopper.cuh"
+#include "kernels/parts/hopper.cuh"
 
 #include <functional>
 #include <map>

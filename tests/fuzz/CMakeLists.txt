@@ -6,7 +6,7 @@ endif()
 
 target_compile_options(cinfer_objects PRIVATE -fsanitize=fuzzer-no-link)
 # The unrolled CPU kernels parse nothing, and take minutes to compile with more than ASan.
-file(GLOB kernels ${PROJECT_SOURCE_DIR}/framework/cpu/avx*.c ${PROJECT_SOURCE_DIR}/framework/cpu/portable.c)
+file(GLOB kernels ${PROJECT_SOURCE_DIR}/layers/kernels/cpu/avx*.c ${PROJECT_SOURCE_DIR}/layers/kernels/cpu/portable.c)
 set_source_files_properties(${kernels} TARGET_DIRECTORY cinfer_objects PROPERTIES COMPILE_OPTIONS
                             "-fno-sanitize=undefined,fuzzer-no-link;-g0")
 foreach(name model safetensors exif)

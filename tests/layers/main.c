@@ -1,7 +1,7 @@
 /* Runs the tables. Each test works in a child process, and starts another where a crash or a GPU fault ended one. */
 #include "harness.h"
 
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 #include "runtime/net.h"
 
 #include <fnmatch.h>

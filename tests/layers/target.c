@@ -1,8 +1,8 @@
 /* Where cases run, and which implementations take part. */
 #include "harness.h"
 
-#include "cuda/vendor.h"
 #include "runtime/net.h"
+#include "vendor/vendor.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #include "harness.h"
 
 #include "common/walk.h"
-#include "cuda/gpu.h"
+#include "device/gpu.h"
 #include "runtime/net.h"
 
 #include <stdlib.h>

@@ -1,0 +1,58 @@
+// What every kernel file starts from.
+#pragma once
+
+#include "device/dependent.cuh"
+#include "device/launch.h"
+
+#include <cuda_fp16.h>
+#include <initializer_list>
+#include <string.h>
+
+template <class Params>
+static cinfer_status launch(ci_step *step, void (*kernel)(Params), ci_launch_shape shape, const Params &params) {
+    return ci_launch(step, (const void *)kernel, shape, &params);
+}
+
+// A grid for a loop over `items` that strides by the grid's size.
+static inline ci_launch_shape strided_grid(const ci_step *step, int64_t items, int threads = 256) {
+    const int64_t most = (int64_t)step->context->device.multiprocessors * 32;
+    return {dim3((unsigned)ci_min(ci_ceil_div(items, threads), most)), threads, 0, 0};
+}
+
+#define CI_GRID_LOOP(i, items)                                                                                         \
+    for (int64_t i = (int64_t)blockIdx.x * blockDim.x + threadIdx.x; i < (items); i += (int64_t)gridDim.x * blockDim.x)
+
+// Division of a number below 2^31 by a divisor that is fixed at launch.
+struct Divisor {
+    uint32_t value, multiplier, shift;
+
+    static Divisor of(int64_t value) {
+        uint32_t shift = 0;
+        while (((int64_t)1 << shift) < value)
+            shift++;
+        return {(uint32_t)value, (uint32_t)(((((uint64_t)1 << shift) - value) << 32) / value + 1), shift};
+    }
+    __device__ uint32_t quotient(uint32_t x) const { return (__umulhi(x, multiplier) + x) >> shift; }
+    // Leaves the quotient in x.
+    __device__ uint32_t take_remainder(uint32_t &x) const {
+        const uint32_t whole = quotient(x), rest = x - whole * value;
+        x = whole;
+        return rest;
+    }
+};
+
+template <class To, class From>
+CI_DEVICE To bits_as(From from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy((void *)&to, &from, sizeof to);
+    return to;
+}
+CI_DEVICE uint32_t pack_halves(float low, float high) { return bits_as<uint32_t>(__floats2half2_rn(low, high)); }
+CI_DEVICE float2 unpack_halves(uint32_t pair) { return __half22float2(bits_as<half2>(pair)); }
+
+// N adjacent elements that move as one access.
+template <class T, int N>
+struct alignas(sizeof(T) * N) Vector {
+    T at[N];
+};

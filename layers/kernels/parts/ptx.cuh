@@ -1,0 +1,83 @@
+// PTX instructions up to sm_80, each wrapped once. Shared addresses are 32-bit.
+// Code that uses an instruction newer than sm_75 sits under `#if CI_ARCH >= 80`.
+#pragma once
+
+#include "device/kernel.cuh"
+
+// The block's dynamic shared memory. It is aligned to 1024 bytes in a kernel that has no static shared memory.
+CI_DEVICE char *shared_memory() {
+    extern __shared__ __align__(1024) char dynamic_shared[];
+    return dynamic_shared;
+}
+CI_DEVICE uint32_t shared_address(const void *pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
+
+// Keeps the compiler from moving a value's computation past this point.
+CI_DEVICE void pin(uint32_t &value) { asm volatile("" : "+r"(value)); }
+CI_DEVICE void pin(float &value) { asm volatile("" : "+f"(value)); }
+template <class T>
+CI_DEVICE void pin(T *&global) {
+    asm volatile("" : "+l"(global));
+    __builtin_assume(__isGlobal(global));
+}
+
+// A barrier for `threads` of the block's threads. Number 0 is __syncthreads.
+CI_DEVICE void sync_threads(int number, int threads) { CI_PTX("bar.sync %0, %1;" ::"r"(number), "r"(threads)); }
+
+// One instruction each, with a relative error near 2^-11 (tanh) or 2^-22.
+CI_DEVICE float fast_tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+CI_DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+CI_DEVICE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Four 8x8 matrices of halves. Lane i gives the address of row i % 8 of matrix i / 8, and gets from each matrix
+// columns 2 * (i % 4) and the next of row i / 4.
+CI_DEVICE void load_matrices(uint32_t (&r)[4], uint32_t address) {
+    CI_PTX("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+           : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+           : "r"(address));
+}
+CI_DEVICE void load_matrices_transposed(uint32_t (&r)[4], uint32_t address) {
+    CI_PTX("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+           : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+           : "r"(address));
+}
+
+// c[16x8] += a[16x8] * b[8x8].
+CI_DEVICE void mma_k8(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a0), "r"(a1), "r"(b));
+}
+
+#if CI_ARCH >= 80
+// c[16x8] += a[16x16] * b[16x8].
+CI_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Fills 16 bytes of shared memory: the first `bytes` from global memory, the rest with zeros. Both ends are aligned.
+CI_DEVICE void copy_async(uint32_t to, const void *from, int bytes = 16) {
+    CI_PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+}
+// The same, all or nothing.
+CI_DEVICE void copy_async_if(uint32_t to, const void *from, bool wanted) {
+    CI_PTX("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip;}" ::"r"(to),
+           "l"(from), "r"((int)wanted));
+}
+CI_DEVICE void copy_commit() { CI_PTX("cp.async.commit_group;" ::); }
+// Waits until at most PENDING of this thread's committed groups are unfinished.
+template <int PENDING>
+CI_DEVICE void copy_wait() {
+    CI_PTX("cp.async.wait_group %0;" ::"n"(PENDING));
+}
+#endif

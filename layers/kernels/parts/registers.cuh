@@ -1,0 +1,26 @@
+// Arrays in registers.
+#pragma once
+
+#include "kernels/parts/ptx.cuh"
+
+// Pins every element. It keeps the uses of wgmma's operands on their side of a fence or a wait.
+template <class T, int N>
+CI_DEVICE void pin_all(T (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        if constexpr (sizeof(T) > 4)
+            pin_all(values[i]);
+        else
+            pin(values[i]);
+}
+
+// Gives wgmma's sums a value ahead of a loop. If they have none, ptxas before 12.9 runs one wgmma at a time.
+template <class T, int N>
+CI_DEVICE void clear_sums(T (&sums)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        if constexpr (sizeof(T) > 4)
+            clear_sums(sums[i]);
+        else
+            pin(sums[i] = 0);
+}

@@ -1,0 +1,165 @@
+/* The fusion rules of conv2d and dense layers. */
+#include "kernels/product/product.h"
+
+#include "conv2d/conv2d.h"
+#include "kernels/product/impls.h"
+#include "layer_norm/layer_norm.h"
+
+double ci_product_flops(const ci_node *node) {
+    const ci_shape *filter = &node->weights[0]->shape;
+    return 2 * (double)ci_shape_count(&node->tensor.shape) * (double)ci_shape_count(filter) / (double)filter->dims[0];
+}
+
+static bool is_product(const ci_node *node) { return ci_node_is(node, "conv2d") || ci_node_is(node, "dense"); }
+
+static bool is_constant(const ci_node *node) { return node->type->layout == CI_LAYOUT_WEIGHT; }
+
+static bool keeps_places(const ci_node *view) {
+    const ci_tensor *source = ci_input_of(view, 0);
+    return view->is_view && view->input_count == 1 &&
+           ci_shape_count(&view->tensor.shape) == ci_shape_count(&source->shape) &&
+           ci_tensor_span(&view->tensor) == ci_tensor_span(source);
+}
+
+static ci_node *last_view(ci_step *step, ci_node *node) {
+    for (ci_node *reader; (reader = ci_sole_reader(node)) && keeps_places(reader) && ci_cover(step, reader);)
+        node = reader;
+    return node;
+}
+
+ci_node *ci_reader_through_views(ci_step *step, ci_node *node) { return ci_sole_reader(last_view(step, node)); }
+
+static ci_node *other_operand(const ci_node *binary, const ci_node *operand) {
+    return binary->inputs[binary->inputs[0] == operand];
+}
+
+/* The node's tensor as pixels, when it is walked the way that `like` lies in memory. No node if it isn't such. */
+static ci_pixels as_pixels(const ci_step *step, ci_node *node, const ci_node *like, int channels) {
+    if (!ci_shape_equal(&node->tensor.shape, &like->tensor.shape))
+        return (ci_pixels){0};
+    const int64_t pitch = ci_tensor_pitch(&node->tensor, ci_order_of(&like->tensor), channels);
+    const int multiple = step->context->device.index < 0 ? 1 : 16 / (int)ci_dtype_size(node->tensor.dtype);
+    return pitch && pitch % multiple == 0 && node->offset % multiple == 0 ? (ci_pixels){node, pitch} : (ci_pixels){0};
+}
+
+static bool is_channel_axis(const ci_tensor *tensor, int axis, int channels) {
+    return tensor->shape.dims[axis] == channels && (tensor->strides[axis] == 1 || channels == 1);
+}
+
+/* Does `reader` scale or shift each channel of `seen` by a constant? */
+static bool folds(const ci_node *reader, const ci_node *seen, int channels) {
+    if (ci_node_is(reader, "batch_norm"))
+        return is_channel_axis(&seen->tensor, 1, channels);
+    if ((!ci_node_is(reader, "mul") && !ci_node_is(reader, "add")) || !is_constant(other_operand(reader, seen)))
+        return false;
+    const ci_shape *values = &other_operand(reader, seen)->tensor.shape;
+    for (int i = 0; i < values->rank; i++)
+        if (values->dims[i] > 1 &&
+            !is_channel_axis(&seen->tensor, seen->tensor.shape.rank - values->rank + i, channels))
+            return false;
+    return true;
+}
+
+/* Is `node` the end of a product after `head` that could take the addition which reads it? */
+static bool ends_later_product(const ci_node *node, const ci_node *head) {
+    while (
+        ci_sole_reader(node) && node->input_count && !is_product(node) &&
+        (node->is_view || ci_node_is(node, "batch_norm") || (ci_node_is(node, "mul") && is_constant(node->inputs[1]))))
+        node = node->inputs[0];
+    return ci_sole_reader(node) && is_product(node) && node->index > head->index;
+}
+
+/* Takes one more layer into the product. */
+static bool absorb(ci_step *step, unsigned takes, ci_product *p) {
+    ci_node *seen = last_view(step, p->output.node), *reader = ci_sole_reader(seen);
+    const ci_pixels output = reader ? as_pixels(step, reader, seen, p->out_channels) : (ci_pixels){0};
+    if (!output.node || p->activation.function != CI_IDENTITY)
+        return false;
+    ci_product next = *p;
+    next.output = output;
+    if (ci_node_is(reader, "activation")) {
+        next.activation = ci_activation_of(reader);
+        const ci_function function = next.activation.function;
+        if (function > CI_LAST_FUSED || (function != CI_IDENTITY && !(takes & CI_TAKE(function))))
+            return false;
+    } else if (!p->residual.node && p->folded_count < CI_MAX_FOLDED && folds(reader, seen, p->out_channels)) {
+        next.folded[next.folded_count++] = reader;
+    } else if (!p->residual.node && takes & CI_TAKE_RESIDUAL && ci_node_is(reader, "add")) {
+        next.residual = as_pixels(step, other_operand(reader, seen), seen, p->out_channels);
+        if (!next.residual.node || ends_later_product(next.residual.node, p->head))
+            return false;
+    } else {
+        return false;
+    }
+    if (!ci_cover(step, reader))
+        return false;
+    *p = next;
+    return true;
+}
+
+static void read_geometry(ci_node *head, ci_product *p) {
+    const ci_shape *in = &ci_input_of(head, 0)->shape, *out = &head->tensor.shape;
+    const bool dense = ci_node_is(head, "dense");
+    *p = (ci_product){.head = head, .activation = {.min = -INFINITY, .max = INFINITY}};
+    p->in_channels = (int)in->dims[dense ? in->rank - 1 : 1];
+    p->out_channels = (int)head->weights[0]->shape.dims[0];
+    const ci_order order = dense ? ci_order_row_major(in->rank) : ci_order_channels_last(4);
+    p->input = (ci_pixels){head->inputs[0], ci_tensor_pitch(ci_input_of(head, 0), order, p->in_channels)};
+    p->output = (ci_pixels){head, ci_tensor_pitch(&head->tensor, order, p->out_channels)};
+    if (dense) {
+        p->batch = (int)(ci_shape_count(in) / p->in_channels);
+        p->groups = p->in_h = p->in_w = p->out_h = p->out_w = p->kernel_h = p->kernel_w = 1;
+        p->stride_h = p->stride_w = p->dilation_h = p->dilation_w = 1;
+        return;
+    }
+    const ci_conv2d *conv = head->attrs;
+    p->batch = (int)in->dims[0], p->groups = conv->groups;
+    p->in_h = (int)in->dims[2], p->in_w = (int)in->dims[3];
+    p->out_h = (int)out->dims[2], p->out_w = (int)out->dims[3];
+    p->kernel_h = conv->kernel[0], p->kernel_w = conv->kernel[1];
+    p->stride_h = conv->stride[0], p->stride_w = conv->stride[1];
+    p->dilation_h = conv->dilation[0], p->dilation_w = conv->dilation[1];
+    p->pad_top = ci_conv2d_padding(head, 0), p->pad_left = ci_conv2d_padding(head, 1);
+}
+
+bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *product) {
+    if (!head || !is_product(head) || !ci_cover(step, head))
+        return false;
+    read_geometry(head, product);
+    int covered = step->node_count;
+    while (absorb(step, takes, product))
+        covered = step->node_count;
+    step->node_count = covered; /* views that led nowhere */
+    return true;
+}
+
+bool ci_product_match_shortcut(ci_step *step, const ci_product *product, ci_product *shortcut) {
+    ci_node *head = product->residual.node;
+    while (head && ci_sole_reader(head) && ci_node_is(head, "batch_norm"))
+        head = head->inputs[0];
+    const int covered = step->node_count;
+    if (ci_node_is(head, "conv2d") && ci_node_is(product->head, "conv2d") && ci_sole_reader(head) &&
+        ci_product_match(step, head, 0, shortcut) && shortcut->output.node == product->residual.node &&
+        ci_shape_equal(&head->tensor.shape, &product->head->tensor.shape) && shortcut->groups == 1)
+        return true;
+    step->node_count = covered;
+    return false;
+}
+
+bool ci_product_match_norm(ci_step *step, ci_product *product) {
+    ci_node *norm = product->input.node;
+    if (!ci_node_is(product->head, "dense") || !ci_node_is(norm, "layer_norm") || !ci_sole_reader(norm) ||
+        ci_layer_norm_task_of(norm).rows > 1)
+        return false;
+    const ci_pixels input = as_pixels(step, norm->inputs[0], norm, product->in_channels);
+    if (!input.node || !ci_cover(step, norm))
+        return false;
+    product->input = input;
+    product->norm = norm;
+    return true;
+}
+
+const ci_node *ci_product_source(ci_step *step, const ci_product *product) {
+    ci_node *input = product->input.node;
+    return ci_node_is(input, "copy") && ci_sole_reader(input) && ci_cover(step, input) ? input->inputs[0] : input;
+}

@@ -1,0 +1,223 @@
+// The stages of a block before its projection, each run by a whole thread block on one chunk of channels.
+#pragma once
+
+#include "kernels/product/sm80/block_filter.cuh"
+#include "kernels/product/sm80/project.cuh"
+
+struct BlockParams {
+    const half *input;
+    half *output;        // the filter's, unless it is projected
+    float *partial_sums; // [batch][tiles][groups * CI_GROUP], for a squeeze
+    const char *expand_weights, *filter_weights;
+    int in_pitch, out_pitch;
+    int in_h, in_w, in_channels, out_h, out_w, channels, groups;
+    int kernel, stride, pad_top, pad_left;
+    int filter; // 10 * kernel + stride if it is depthwise, else 0
+    Divisor span, tiles_x, tiles_y;
+    ci_tiling tiling;
+    ci_block_records records;
+    ci_activation expand_activation, filter_activation;
+    ProjectParams project; // its `patches` and `split` are always set
+};
+
+#if CI_ARCH >= 80
+
+// Division of a number below 2^12 by one below 2^8 that differs between blocks.
+struct SmallDivisor {
+    uint32_t value, inverse;
+
+    CI_DEVICE SmallDivisor of(int divisor) { return {(uint32_t)divisor, (1u << 20) / max(divisor, 1) + 1}; }
+    __device__ int quotient(uint32_t x) const { return x * inverse >> 20; }
+};
+
+// A block's output pixels. A table in shared memory holds, for each slot, the number of its pixel (or -1) and the
+// offset of its top-left tap within a plane of the filter's input.
+struct Tile {
+    __device__ static int2 &entry(int slot) { return shared_at<int2>(CI_SHARED_HEAD + slot * 8); }
+    __device__ static int pixel(int slot) { return entry(slot).x; }
+    __device__ static int corner(int slot) { return entry(slot).y; }
+};
+
+// The input pixels that a tile reads, without the padding. A table holds, for each, its distance from `origin` and the
+// offset of its slot within a plane of the filter's input.
+struct Window {
+    const half *origin;
+    int count;
+    SmallDivisor patches;
+
+    __device__ static int2 &entry(const ci_tiling &t, int number) { return shared_at<int2>(t.sources_at + number * 8); }
+
+    // Starts to load `planes` planes from channel `first` on: in order for an expansion, else into the filter's slots.
+    __device__ void fetch(const BlockParams &p, int to, int plane_bytes, int first, int planes) const {
+        fetch_planes(p.tiling.log_lanes, count, planes, plane_bytes, p.in_channels - first, [&](int number) {
+            const int2 source = entry(p.tiling, number);
+            return PixelCopy{to + (p.records.expand ? number * CI_SLOT_BYTES : source.y), origin + (source.x + first)};
+        });
+    }
+};
+
+// Fills both tables for the tile with this number, and the padding of the filter's input with zeros.
+CI_DEVICE Window map_tile(const BlockParams &p, uint32_t index) {
+    const ci_tiling &t = p.tiling;
+    const int out_x = p.tiles_x.take_remainder(index) * t.tile_w, out_y = p.tiles_y.take_remainder(index) * t.tile_h;
+    const int image = index, out_h = min(t.tile_h, p.out_h - out_y), out_w = min(t.tile_w, p.out_w - out_x);
+    if ((int)threadIdx.x < t.patches * CI_PATCH) {
+        const int strip = threadIdx.x / CI_PATCH * 2 + threadIdx.x / 8 % 2, row = strip >> t.log_columns;
+        const int x = (strip - (row << t.log_columns)) * 8 + threadIdx.x % 8, y = row * 2 + threadIdx.x / 16 % 2;
+        const int pixel = x < out_w && y < out_h ? (image * p.out_h + out_y + y) * p.out_w + out_x + x : -1;
+        Tile::entry(threadIdx.x) = make_int2(pixel, y * p.stride * p.stride * t.line + x * CI_SLOT_BYTES);
+    }
+
+    const int top = out_y * p.stride - p.pad_top, left = out_x * p.stride - p.pad_left;
+    const int full_h = (out_h - 1) * p.stride + p.kernel, full_w = (out_w - 1) * p.stride + p.kernel;
+    const int skip_y = max(-top, 0), skip_x = max(-left, 0), width = max(min(full_w, p.in_w - left) - skip_x, 0);
+    const int count = width * max(min(full_h, p.in_h - top) - skip_y, 0), patches = (count + CI_PATCH - 1) / CI_PATCH;
+    const SmallDivisor rows = SmallDivisor::of(width);
+#pragma unroll 1
+    for (int number = threadIdx.x; number < patches * CI_PATCH; number += BLOCK_THREADS) {
+        // Under a stride of 2, a row's even columns come before its odd ones, as they do in the filter's input.
+        const int y = rows.quotient(number), spread = (number - y * width) * p.stride, odd = p.stride - 1;
+        const int x = spread < width ? spread : spread - ((width + 1) & ~1) + 1, column = x + skip_x;
+        const int slot = ((y + skip_y) * p.stride + (column & odd)) * t.line + (column >> odd) * CI_SLOT_BYTES;
+        // A plane ends in spare slots for the pixels that fill up the last patch.
+        const int spare = t.wide_plane - (CI_PATCH - lane_index()) * CI_SLOT_BYTES;
+        Window::entry(t, number) =
+            number < count ? make_int2((y * p.in_w + x) * p.in_pitch, slot) : make_int2(0, spare);
+    }
+
+    if (threadIdx.x == 0)
+        shared_at<uint4>(ZEROS_AT) = {};
+    if (count < full_h * full_w)
+#pragma unroll 2
+        for (int at = t.wide_at + threadIdx.x * 16; at < t.out_at; at += BLOCK_THREADS * 16)
+            shared_at<uint4>(at) = {};
+    const int64_t first = ((int64_t)image * p.in_h + top + skip_y) * p.in_w + left + skip_x;
+    return {p.input + first * p.in_pitch, count, SmallDivisor::of(patches)};
+}
+
+template <int GROUPS>
+CI_DEVICE void expand_patch(const BlockParams &p, int patch, int weights_at, int slot_at) {
+    const ci_tiling &t = p.tiling;
+    const int shift_at = weights_at + p.records.expand - CI_SHIFT_BYTES;
+    Sums sums[GROUPS];
+    for (int j = 0; j < GROUPS; j++)
+        start_sums(sums[j], shift_at + j * p.records.expand);
+    uint32_t address = patch_address(t.in_at + patch * CI_PATCH * CI_SLOT_BYTES, t.in_plane);
+    const auto add_group = [&] {
+        uint32_t pixels[2][4];
+        load_patch(pixels, address);
+        for (int j = 0; j < GROUPS; j++)
+            multiply(sums[j], pixels, load_fragment(weights_at + j * p.records.expand));
+        address += 2 * t.in_plane;
+        weights_at += CI_FRAGMENT_BYTES;
+    };
+    add_group(); // apart from the loop, so that it reads the shifts where they are
+#pragma unroll 1
+    while (weights_at < shift_at)
+        add_group();
+#pragma unroll
+    for (int j = 0; j < GROUPS; j++)
+        store_patch(sums[j], p.expand_activation, slot_at + 2 * j * t.wide_plane, t.wide_plane);
+}
+
+// With PAIRS, a warp takes two groups at a time if that leaves no warp idle.
+template <bool PAIRS>
+CI_DEVICE void expand(const BlockParams &p, SmallDivisor patches, int weights_at, int groups) {
+    const ci_tiling &t = p.tiling;
+    const int paired = PAIRS && patches.value * groups > 3 * CI_BLOCK_WARPS / 2;
+    const int items = patches.value * ((groups + paired) >> paired);
+#pragma unroll 1
+    for (int item = warp_index(); item < items; item += CI_BLOCK_WARPS) {
+        const int column = patches.quotient(item), patch = item - column * patches.value, group = column << paired;
+        const int slot = Window::entry(t, patch * CI_PATCH + lane_index()).y;
+        const int slot_at = t.wide_at + 2 * group * t.wide_plane + slot, at = weights_at + group * p.records.expand;
+        if (paired && group + 1 < groups)
+            expand_patch<2>(p, patch, at, slot_at);
+        else
+            expand_patch<1>(p, patch, at, slot_at);
+    }
+}
+
+template <bool SMALL>
+CI_DEVICE void filter_patch(const BlockParams &p, Sums &sums, int corner_at, int group, int weights_at) {
+    const int line = p.tiling.line, plane = p.tiling.wide_plane, from = corner_at + 2 * group * plane;
+    if (p.filter == 31)
+        filter_depthwise<3, 1>(sums, from, line, plane, weights_at);
+    else if (p.filter == 51)
+        filter_depthwise<5, 1>(sums, from, line, plane, weights_at);
+    else if (p.filter == 32)
+        filter_depthwise<3, 2>(sums, from, line, plane, weights_at);
+    else if (SMALL || p.filter == 52)
+        filter_depthwise<5, 2>(sums, from, line, plane, weights_at);
+    else if (p.filter == 71)
+        filter_depthwise<7, 1>(sums, from, line, plane, weights_at);
+    else if (p.filter == 72)
+        filter_depthwise<7, 2>(sums, from, line, plane, weights_at);
+    else if (const int run = corner_at + 2 * p.span.quotient(group) * p.span.value * plane; p.stride == 1)
+        filter_grouped<1>(sums, run, line, plane, weights_at, p.span.value);
+    else
+        filter_grouped<2>(sums, run, line, plane, weights_at, p.span.value);
+}
+
+// SMALL leaves out all but the depthwise filters of 3 and 5, which need the fewest registers.
+template <bool SMALL>
+CI_DEVICE void filter(const BlockParams &p, int wide_at, int weights_at, int groups) {
+    const ci_tiling &t = p.tiling;
+#pragma unroll 1
+    for (int item = warp_index(); item < t.patches * groups; item += CI_BLOCK_WARPS) {
+        uint32_t group = item;
+        const int patch = p.project.patches.take_remainder(group), at = weights_at + group * p.records.filter;
+        Sums sums;
+        filter_patch<SMALL>(p, sums, wide_at + Tile::corner(patch * CI_PATCH + lane_index() % 16), group, at);
+        const int slot = (patch * CI_PATCH + lane_index()) * CI_SLOT_BYTES;
+        store_patch(sums, p.filter_activation, t.out_at + 2 * group * t.out_plane + slot, t.out_plane);
+    }
+}
+
+// Writes the filter's results for `groups` groups from `first` on. A warp takes two groups of one patch.
+CI_DEVICE void write_out(const BlockParams &p, int first, int groups) {
+    const ci_tiling &t = p.tiling;
+#pragma unroll 1
+    for (int item = warp_index(); item < t.patches * ((groups + 1) / 2); item += CI_BLOCK_WARPS) {
+        uint32_t pair = item;
+        const int slot = p.project.patches.take_remainder(pair) * CI_PATCH + lane_index() / 4;
+        const int plane = pair * 4 + lane_index() % 4, channel = first * CI_GROUP + plane * 8;
+        if (plane >= 2 * groups || channel >= p.channels)
+            continue;
+#pragma unroll
+        for (int octet = 0; octet < 4; octet++) {
+            const uint4 values = shared_at<uint4>(t.out_at + plane * t.out_plane + (slot + octet * 8) * CI_SLOT_BYTES);
+            const int pixel = Tile::pixel(slot + octet * 8);
+            if (pixel >= 0)
+                *(uint4 *)(p.output + (int64_t)pixel * p.out_pitch + channel) = values;
+        }
+    }
+}
+
+// Sums each channel of the filter's results over the tile, as a product with ones. A slot without a pixel is replaced
+// by the one of zeros that starts shared memory. The last warps do this, since the first have the most other work.
+CI_DEVICE void sum_channels(const BlockParams &p, float *to, int groups) {
+    const ci_tiling &t = p.tiling;
+    const uint32_t ones = pack_halves(1, 1);
+#pragma unroll 1
+    for (int group = CI_BLOCK_WARPS - 1 - warp_index(); group < groups; group += CI_BLOCK_WARPS) {
+        const int plane_at = t.out_at + (2 * group + lane_index() / 8 % 2) * t.out_plane;
+        float sums[2][4] = {};
+#pragma unroll 1
+        for (int patch = 0; patch < t.patches; patch++)
+#pragma unroll
+            for (int m = 0; m < 2; m++) {
+                const int slot = patch * CI_PATCH + m * 16 + lane_index() / 16 * 8 + lane_index() % 8;
+                uint32_t values[4];
+                load_matrices_transposed(
+                    values, address_of(Tile::pixel(slot) < 0 ? ZEROS_AT : plane_at + slot * CI_SLOT_BYTES));
+                mma(sums[m], values, ones, ones);
+            }
+        if (lane_index() % 4 == 0) {
+            to[group * CI_GROUP + lane_index() / 4] = sums[0][0] + sums[1][0];
+            to[group * CI_GROUP + lane_index() / 4 + 8] = sums[0][2] + sums[1][2];
+        }
+    }
+}
+
+#endif

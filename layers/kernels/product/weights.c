@@ -1,0 +1,157 @@
+/* Folding a product's neighbours into its weights, and packing them. */
+#include "batch_norm/batch_norm.h"
+#include "kernels/product/product.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static void fold_channel(const ci_product *p, int channel, float *scale, float *shift) {
+    double times = 1, plus = p->head->weights[1] ? ci_weight_at(p->head->weights[1], channel) : 0;
+    for (int i = 0; i < p->folded_count; i++) {
+        const ci_node *node = p->folded[i];
+        double a = 1, b = 0;
+        if (ci_node_is(node, "batch_norm")) {
+            ci_batch_norm_channel(node, channel, &a, &b);
+        } else {
+            const ci_weight *values = node->inputs[node->inputs[0]->type->layout != CI_LAYOUT_WEIGHT]->weights[0];
+            *(ci_node_is(node, "mul") ? &a : &b) =
+                ci_weight_at(values, ci_shape_count(&values->shape) > 1 ? channel : 0);
+        }
+        times *= a;
+        plus = plus * a + b;
+    }
+    *scale = (float)times;
+    *shift = (float)plus;
+}
+
+void ci_product_fold(const ci_product *product, float *scale, float *shift) {
+    for (int k = 0; k < product->out_channels; k++)
+        fold_channel(product, k, &scale[k], &shift[k]);
+}
+
+cinfer_status ci_product_constant(ci_step *step, const ci_product *product, const char *layout, size_t bytes,
+                                  ci_fill fill, const void *argument, const void **memory) {
+    char tag[128];
+    snprintf(tag, sizeof tag, "%s, %d folded%s", layout, product->folded_count, product->norm ? ", norm" : "");
+    return ci_constant(step, product->head->layer, tag, bytes, fill, argument, memory);
+}
+
+static float sum_of(const float *values, int64_t count) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += values[i];
+    return (float)sum;
+}
+
+/* A filter that sums to zero ignores its input's mean. It must still do so once it is rounded, so the element with the
+ * finest steps takes up what the others' rounding leaves. */
+static void centre_filter(float *filter, int64_t count, ci_dtype dtype, void *spare) {
+    const float mean = sum_of(filter, count) / (float)count;
+    for (int64_t c = 0; c < count; c++)
+        filter[c] -= mean;
+    ci_from_floats(spare, dtype, filter, count);
+    ci_to_floats(filter, spare, dtype, count);
+    int64_t least = 0;
+    for (int64_t c = 1; c < count; c++)
+        if (fabsf(filter[c]) < fabsf(filter[least]))
+            least = c;
+    filter[least] -= sum_of(filter, count);
+}
+
+cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, ci_filter_visit visit, void *argument) {
+    const int64_t channels = product->in_channels / product->groups, padded = ci_round_up(channels, multiple);
+    const int64_t taps = (int64_t)product->kernel_h * product->kernel_w;
+    float *stored = calloc((size_t)(taps * (channels + padded) + channels), sizeof *stored);
+    if (!stored)
+        return ci_no_memory();
+    float *filter = stored + taps * channels, *norm_weight = NULL;
+    if (product->norm && product->norm->weights[0])
+        ci_weight_read(product->norm->weights[0], 0, channels, norm_weight = filter + taps * padded);
+    for (int k = 0; k < product->out_channels; k++) {
+        float scale, shift;
+        fold_channel(product, k, &scale, &shift);
+        ci_weight_read(product->head->weights[0], k * channels * taps, channels * taps, stored);
+        for (int64_t tap = 0; tap < taps; tap++)
+            for (int64_t c = 0; c < channels; c++)
+                filter[tap * padded + c] = scale * stored[c * taps + tap];
+        for (int64_t c = 0; norm_weight && c < channels; c++)
+            filter[c] *= norm_weight[c];
+        if (product->norm)
+            centre_filter(filter, channels, product->head->tensor.dtype, stored);
+        visit(argument, k, filter, taps * padded);
+    }
+    free(stored);
+    return CINFER_OK;
+}
+
+typedef struct {
+    const ci_product *product;
+    int multiple;
+    char *memory;
+} rows;
+
+static void store_row(void *argument, int k, const float *filter, int64_t count) {
+    const rows *r = argument;
+    const ci_dtype dtype = r->product->head->tensor.dtype;
+    ci_from_floats(r->memory + (size_t)(k * count) * ci_dtype_size(dtype), dtype, filter, count);
+}
+
+static cinfer_status fill_rows(const void *argument, void *memory) {
+    rows r = *(const rows *)argument;
+    r.memory = memory;
+    return ci_product_visit_filters(r.product, r.multiple, store_row, &r);
+}
+
+cinfer_status ci_product_weights(ci_step *step, const ci_product *p, int multiple, const void **weights) {
+    const int64_t count =
+        ci_round_up(p->in_channels / p->groups, multiple) * p->kernel_h * p->kernel_w * p->out_channels;
+    return ci_product_constant(step, p, "rows", (size_t)count * ci_dtype_size(p->head->tensor.dtype), fill_rows,
+                               &(rows){p, multiple}, weights);
+}
+
+/* Adds what the product makes of its norm's bias. */
+static cinfer_status add_norm_bias(const ci_product *p, float *shifts) {
+    const int64_t count = p->in_channels;
+    float *bias = malloc(2 * (size_t)count * sizeof *bias);
+    if (!bias)
+        return ci_no_memory();
+    float *filter = bias + count, scale, shift;
+    ci_weight_read(p->norm->weights[1], 0, count, bias);
+    for (int k = 0; k < p->out_channels; k++) {
+        double sum = 0;
+        ci_weight_read(p->head->weights[0], k * count, count, filter);
+        for (int64_t c = 0; c < count; c++)
+            sum += filter[c] * bias[c];
+        fold_channel(p, k, &scale, &shift);
+        shifts[k] += (float)(scale * sum);
+    }
+    free(bias);
+    return CINFER_OK;
+}
+
+static cinfer_status fill_shift(const void *argument, void *memory) {
+    const ci_product *const *both = argument;
+    float *sum = memory, scale, shift;
+    if (both[0]->norm && both[0]->norm->weights[1])
+        CI_TRY(add_norm_bias(both[0], sum));
+    for (int i = 0; i < 2 && both[i]; i++)
+        for (int k = 0; k < both[i]->out_channels; k++) {
+            fold_channel(both[i], k, &scale, &shift);
+            sum[k] += shift;
+        }
+    return CINFER_OK;
+}
+
+cinfer_status ci_product_joint_shift(ci_step *step, const ci_product *product, const ci_product *shortcut,
+                                     const float **shift) {
+    const void *memory = NULL;
+    CI_TRY(ci_product_constant(step, product, shortcut ? "joint shift" : "shift",
+                               (size_t)(product->out_channels + 256) * sizeof(float), fill_shift,
+                               (const ci_product *[]){product, shortcut}, &memory));
+    *shift = memory;
+    return CINFER_OK;
+}
+
+cinfer_status ci_product_shift(ci_step *step, const ci_product *product, const float **shift) {
+    return ci_product_joint_shift(step, product, NULL, shift);
+}

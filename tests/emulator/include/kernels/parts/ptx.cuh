@@ -1,0 +1,35 @@
+// Stands in for layers/kernels/parts/ptx.cuh, which says what each function does.
+#pragma once
+
+#include "device/kernel.cuh"
+
+namespace emulator {
+void wait_for_copies(int pending, Site site);
+} // namespace emulator
+
+char *shared_memory();
+uint32_t shared_address(const void *pointer, Site site = {});
+
+template <class T>
+void pin(T &) {}
+
+void sync_threads(int number, int threads, Site site = {});
+
+inline float fast_tanh(float x) { return tanhf(x); }
+inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+
+void load_matrices(uint32_t (&r)[4], uint32_t address, Site site = {});
+void load_matrices_transposed(uint32_t (&r)[4], uint32_t address, Site site = {});
+void mma_k8(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b, Site site = {});
+void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site = {});
+
+void copy_async(uint32_t to, const void *from, int bytes = 16, Site site = {});
+inline void copy_async_if(uint32_t to, const void *from, bool wanted, Site site = {}) {
+    copy_async(to, from, wanted ? 16 : 0, site);
+}
+void copy_commit();
+template <int PENDING>
+void copy_wait(Site site = {}) {
+    emulator::wait_for_copies(PENDING, site);
+}
