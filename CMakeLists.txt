@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(cinfer VERSION 0.1.0 LANGUAGES C)
 
-option(CINFER_CUDA "Build the GPU backends if nvcc is found" ON)
+set(CINFER_CUDA ON CACHE STRING "Build the GPU backends: ON if nvcc is found, REQUIRED or OFF")
 option(CINFER_TESTS "Build the tests and samples" ${PROJECT_IS_TOP_LEVEL})
 option(CINFER_WERROR "Treat warnings as errors" OFF)
 set(CINFER_SANITIZE "" CACHE STRING "Sanitizers for the C code, such as address,undefined or thread")
@@ -38,15 +38,12 @@ target_include_directories(cinfer_objects PUBLIC framework/include framework lay
 target_compile_definitions(cinfer_objects PUBLIC _GNU_SOURCE CI_VERSION="${PROJECT_VERSION}")
 target_link_libraries(cinfer_objects PUBLIC PkgConfig::CJSON Threads::Threads m ${CMAKE_DL_LIBS})
 
-if(CINFER_CUDA)
-  include(CheckLanguage)
-  check_language(CUDA)
-endif()
-if(CINFER_CUDA AND CMAKE_CUDA_COMPILER)
-  include(cmake/cuda.cmake)
+include(cmake/nvcc.cmake)
+include(cmake/architectures.cmake)
+include(cmake/cuda.cmake)
+if(CINFER_WITH_CUDA)
   target_sources(cinfer_objects PRIVATE ${gpu_sources})
 else()
-  message(STATUS "Building for the CPU only")
   target_sources(cinfer_objects PRIVATE framework/device/absent.c)
 endif()
 

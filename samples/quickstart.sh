@@ -4,6 +4,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 tools/setup.sh
-cmake -B build
+CUDAARCHS=${CUDAARCHS:-native} cmake -B build # one GPU architecture, which keeps the build short
 cmake --build build --target infer --parallel "$(nproc)"
 build/infer models/lenet.json samples/images/sneaker.png

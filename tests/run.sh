@@ -12,6 +12,7 @@ if [[ -z ${PYTHON:-} ]]; then
   PYTHON=${XDG_CACHE_HOME:-$HOME/.cache}/cinfer/venv/bin/python
 fi
 build=${CINFER_BUILD:-build}
+export CUDAARCHS=${CUDAARCHS:-native}
 failed=()
 
 build_and_test() {

@@ -41,8 +41,8 @@ install_python_packages() {
   cp pyproject.toml "$venv/"
 }
 
-for_building=(build-essential cmake ninja-build pkg-config libcjson-dev libstb-dev libjpeg-dev libwebp-dev)
-for_developing=(libcmocka-dev zlib1g-dev clang clang-format clang-tidy libclang-rt-dev dataset-fashion-mnist git locales
+for_building=(build-essential cmake ninja-build pkg-config libcjson-dev libstb-dev libjpeg-dev libwebp-dev zlib1g-dev)
+for_developing=(libcmocka-dev clang clang-format clang-tidy libclang-rt-dev dataset-fashion-mnist git locales
   python3-venv)
 
 case "$*" in

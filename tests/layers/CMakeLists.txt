@@ -1,7 +1,7 @@
 add_executable(test_layers case.c compare.c coverage.c main.c target.c trial.c)
 target_link_libraries(test_layers PRIVATE cinfer_objects PkgConfig::CMOCKA)
 target_compile_definitions(test_layers PRIVATE CASES_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/cases")
-if(CINFER_CUDA AND CMAKE_CUDA_COMPILER)
+if(CINFER_WITH_CUDA)
   target_compile_definitions(test_layers PRIVATE WITH_VENDORS)
 endif()
 set_target_properties(test_layers PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
