@@ -189,7 +189,7 @@ typedef enum cinfer_pixel_format {
     CINFER_PIXELS_GRAY = 4
 } cinfer_pixel_format;
 
-/* JPEG, PNG, WebP, BMP, GIF and PNM are told apart by their content. */
+/* JPEG, PNG, WebP, TIFF, BMP, GIF and PNM are told apart by their content. */
 cinfer_status cinfer_image_load(const char *path, cinfer_image **image);
 cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image **image);
 /* Copies the pixels. Rows start `stride` bytes apart; 0 means no gap. */

@@ -1,17 +1,21 @@
-# stb is compiled in from its headers. libjpeg-turbo and libwebp are used where they are found.
+# stb is compiled in from its headers. libjpeg-turbo, libwebp and libtiff are used where they are found.
 find_path(STB_INCLUDE_DIR stb_image.h PATH_SUFFIXES stb REQUIRED)
 target_include_directories(cinfer_objects SYSTEM PUBLIC ${STB_INCLUDE_DIR})
+pkg_check_modules(INFLATE REQUIRED IMPORTED_TARGET GLOBAL zlib)
+target_link_libraries(cinfer_objects PUBLIC PkgConfig::INFLATE)
+set_property(TARGET cinfer_objects APPEND PROPERTY CINFER_REQUIRES zlib)
 
-foreach(codec jpeg webp)
-  string(TOUPPER ${codec} name)
-  option(CINFER_${name} "Decode with lib${codec} if it is found" ON)
+set(names JPEG WEBP TIFF)
+set(modules libjpeg libwebp libtiff-4>=4.5)
+foreach(name module IN ZIP_LISTS names modules)
+  option(CINFER_${name} "Decode with ${module} if it is found" ON)
   if(CINFER_${name})
-    pkg_check_modules(${name} IMPORTED_TARGET GLOBAL lib${codec})
+    pkg_check_modules(${name} IMPORTED_TARGET GLOBAL ${module})
   endif()
   if(CINFER_${name} AND ${name}_FOUND)
     target_compile_definitions(cinfer_objects PUBLIC CI_WITH_${name})
     target_link_libraries(cinfer_objects PUBLIC PkgConfig::${name})
-    set_property(TARGET cinfer_objects APPEND PROPERTY CINFER_REQUIRES lib${codec})
+    set_property(TARGET cinfer_objects APPEND PROPERTY CINFER_REQUIRES ${module})
   endif()
 endforeach()
 

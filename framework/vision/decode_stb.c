@@ -1,26 +1,17 @@
-/* PNG, BMP and GIF through stb_image, and JPEG where libjpeg-turbo is missing. */
+/* GIF and BMP through stb_image, and JPEG where libjpeg-turbo is missing. */
 #include "vision/image.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* stb_image inflates for as long as a PNG's data asks, whatever its header said. This stops it. */
-static _Thread_local size_t growth_limit;
-static _Thread_local bool outgrew;
-
-static void *grow(void *memory, size_t size) {
-    outgrew |= size > growth_limit;
-    return outgrew ? NULL : realloc(memory, size);
-}
-
-#define STBI_MALLOC malloc
-#define STBI_REALLOC grow
+#define STBI_MALLOC(size) calloc(1, size) /* it leaves what a damaged file lacks unwritten */
+#define STBI_REALLOC realloc
 #define STBI_FREE free
 #define STBI_ASSERT(condition) ((void)0)
 #define STBI_NO_STDIO
 #define STBI_NO_LINEAR
 #define STBI_FAILURE_USERMSG
-#define STBI_ONLY_PNG
+#define STBI_NO_ZLIB
 #define STBI_ONLY_BMP
 #define STBI_ONLY_GIF
 #ifndef CI_WITH_JPEG
@@ -37,16 +28,11 @@ static void *grow(void *memory, size_t size) {
 #include <stb_image.h>
 
 static cinfer_status decode(ci_bytes file, cinfer_image *image) {
-    /* Eight bytes a pixel and one a row, or the file's size, in buffers that double. */
-    growth_limit = 2 * ((8 * (size_t)image->width + 8) * (size_t)image->height + file.size + 4096);
-    outgrew = false;
     int width = 0, height = 0, stored_channels = 0;
     image->pixels =
         stbi_load_from_memory(file.data, (int)file.size, &width, &height, &stored_channels, image->channels);
     if (image->pixels && width == image->width && height == image->height)
         return CINFER_OK;
-    if (outgrew)
-        return ci_fail(CINFER_ERROR_FORMAT, "it holds more pixels than its header says");
     const char *reason = image->pixels ? NULL : stbi_failure_reason();
     if (reason && strcmp(reason, "Out of memory") == 0)
         return ci_no_memory();

@@ -152,8 +152,13 @@ cinfer_status ci_bmp_header(ci_bytes file, ci_image_header *header) {
     header->width = little(file, 18, old ? 2 : 4);
     header->height = old ? little(file, 20, 2) : llabs((int32_t)little(file, 22, 4)); /* negative: top row first */
     header->channels = 3;
-    const int64_t row_bits = header->width * ci_max(little(file, old ? 24 : 28, 2), 1);
-    header->least_size = little(file, 10, 4) + (double)ci_ceil_div(row_bits, 32) * 4 * (double)(header->height - 1) +
+    header->bits = (int)little(file, old ? 24 : 28, 2);
+    if (header->bits != 24 && (header->bits < 1 || header->bits > 32 || header->bits & (header->bits - 1)))
+        return ci_fail(CINFER_ERROR_UNSUPPORTED, "pixels of %d bits are not supported", header->bits);
+    header->pixels_at = little(file, 10, 4);
+    const int64_t row_bits = header->width * header->bits;
+    header->least_size = (double)header->pixels_at +
+                         (double)ci_ceil_div(row_bits, 32) * 4 * (double)(header->height - 1) +
                          (double)ci_ceil_div(row_bits, 8);
     return CINFER_OK;
 }

@@ -42,13 +42,13 @@ static format format_of(ci_bytes file) {
     if (CI_BYTES_HAVE(file, 0, "\xFF\xD8\xFF"))
         return (format){"JPEG", ci_jpeg_header, ci_jpeg_decode};
     if (CI_BYTES_HAVE(file, 0, "\x89PNG\r\n\x1A\n"))
-        return (format){"PNG", ci_png_header, ci_stb_decode};
+        return (format){"PNG", ci_png_header, ci_png_decode};
     if (CI_BYTES_HAVE(file, 0, "RIFF") && CI_BYTES_HAVE(file, 8, "WEBP"))
         return (format){"WebP", ci_webp_header, ci_webp_decode};
     if (CI_BYTES_HAVE(file, 0, "GIF87a") || CI_BYTES_HAVE(file, 0, "GIF89a"))
         return (format){"GIF", ci_gif_header, ci_stb_decode};
     if (is_bmp(file))
-        return (format){"BMP", ci_bmp_header, ci_stb_decode};
+        return (format){"BMP", ci_bmp_header, ci_bmp_decode};
     if (is_pnm(file))
         return (format){"PNM", ci_pnm_header, ci_pnm_decode};
     if (has_brand(file, "avi"))
@@ -57,7 +57,7 @@ static format format_of(ci_bytes file) {
         return (format){"HEIC"};
     if (CI_BYTES_HAVE(file, 0, "II*\0") || CI_BYTES_HAVE(file, 0, "MM\0*") || CI_BYTES_HAVE(file, 0, "II+\0") ||
         CI_BYTES_HAVE(file, 0, "MM\0+"))
-        return (format){"TIFF"};
+        return (format){"TIFF", ci_tiff_header, ci_tiff_decode};
     return (format){0};
 }
 
@@ -69,7 +69,7 @@ static cinfer_status check_format(ci_bytes file, format found) {
     if (!file.size)
         return ci_fail(CINFER_ERROR_FORMAT, "the file is empty");
     if (!found.name)
-        return ci_fail(CINFER_ERROR_FORMAT, "not a JPEG, PNG, WebP, BMP, GIF or PNM image");
+        return ci_fail(CINFER_ERROR_FORMAT, "not a JPEG, PNG, WebP, TIFF, BMP, GIF or PNM image");
     if (!found.header || !found.decode)
         return ci_fail(CINFER_ERROR_UNSUPPORTED, "%s images are not supported; convert it to JPEG or PNG", found.name);
     return CINFER_OK;

@@ -34,6 +34,11 @@ uint32_t ci_bytes_number(ci_bytes bytes, size_t at, int count, bool big_endian);
 bool ci_bytes_have(ci_bytes bytes, size_t at, const char *text, size_t length);
 #define CI_BYTES_HAVE(bytes, at, literal) ci_bytes_have(bytes, at, literal, sizeof(literal) - 1)
 
+/* Sample number `index` of a row that packs them from each byte's top bit down. `bits` is 1, 2, 4 or 8. */
+static inline int ci_packed_sample(const uint8_t *row, int index, int bits) {
+    return row[index * bits / 8] >> (8 - bits - index * bits % 8) & ((1 << bits) - 1);
+}
+
 typedef struct {
     int64_t width, height;
     int channels;
@@ -41,14 +46,16 @@ typedef struct {
     ci_bytes exif;       /* or empty */
     bool cmyk;           /* JPEG */
     size_t transparency; /* GIF: the offset of the first frame's flags, or 0 */
-    size_t pixels_at;    /* PNM */
+    size_t pixels_at;    /* BMP, PNM */
+    int bits;            /* BMP: of a pixel */
     int max_value;       /* PNM */
 } ci_image_header;
 
-/* These walk a file's structure and allocate nothing. They fail if it is cut short. */
+/* These walk a file's structure and allocate nothing large. They fail if it is cut short. */
 cinfer_status ci_jpeg_header(ci_bytes file, ci_image_header *header);
 cinfer_status ci_png_header(ci_bytes file, ci_image_header *header);
 cinfer_status ci_webp_header(ci_bytes file, ci_image_header *header);
+cinfer_status ci_tiff_header(ci_bytes file, ci_image_header *header);
 cinfer_status ci_bmp_header(ci_bytes file, ci_image_header *header);
 cinfer_status ci_gif_header(ci_bytes file, ci_image_header *header);
 cinfer_status ci_pnm_header(ci_bytes file, ci_image_header *header);
@@ -56,6 +63,9 @@ cinfer_status ci_pnm_header(ci_bytes file, ci_image_header *header);
 /* These set image->pixels, which is the caller's to free even if they fail. The other members are set already. */
 cinfer_status ci_jpeg_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
 cinfer_status ci_webp_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
+cinfer_status ci_png_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
+cinfer_status ci_tiff_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
+cinfer_status ci_bmp_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
 cinfer_status ci_pnm_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
 cinfer_status ci_stb_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
 

@@ -1,4 +1,4 @@
-/* EXIF, and all that we parse of the image files around it. Pixels are left to their libraries, but for PNM's. */
+/* EXIF, and all that we parse of the image files around it. Pixels are left to their libraries, but for ours. */
 #include "vision/image.h"
 
 #include <stdlib.h>
@@ -26,7 +26,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     check_orientation(ci_exif_orientation(header.exif));
 
     cinfer_image *image = NULL;
-    if (data[0] == 'P' && cinfer_image_decode(data, size, &image) != CINFER_OK)
+    const bool is_pnm = data[0] == 'P', is_ours = is_pnm || data[1] == 'P' || format[0] == 'B';
+    if (is_ours && width * height < 1 << 22 && cinfer_image_decode(data, size, &image) != CINFER_OK && is_pnm)
         abort();
     cinfer_image_free(image);
     return 0;

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from command import color_model, infer, measure, pixels_of
 from conftest import ROOT
-from PIL import Image
+from PIL import Image, ImageOps
 
 # Willem van Schaik's PngSuite, http://www.schaik.com/pngsuite/
 PNGSUITE = Path(os.environ.get("CINFER_PNGSUITE", ROOT.parent / "shared/pngsuite"))
@@ -28,12 +29,24 @@ def decode(folder, data):
     return pixels_of(folder, folder / "image.jpg")
 
 
-def png(width, height, data, depth=8, color=2):
+def png(width, height, data, depth=8, color=2, palette=b""):
     def chunk(name, body):
         return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
 
     header = struct.pack(">IIBBBBB", width, height, depth, color, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", data) + chunk(b"IEND", b"")
+    colors = palette and chunk(b"PLTE", palette)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + colors + chunk(b"IDAT", data) + chunk(b"IEND", b"")
+
+
+def tiff(pixels, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, pixels, **options)
+    return file.getvalue()
+
+
+def bmp(info, palette, rows):
+    start = 14 + len(info) + len(palette)
+    return b"BM" + struct.pack("<III", start + len(rows), 0, start) + info + palette + rows
 
 
 def patched(data, at, new):
@@ -50,6 +63,19 @@ SOUND = {
     **{f"PNG {mode}": encode("PNG", mode) for mode in ["1", "L", "LA", "P", "RGB", "RGBA"]},
     **{f"JPEG {mode}": encode("JPEG", mode) for mode in ["L", "RGB", "CMYK"]},
     **{f"BMP {mode}": encode("BMP", mode) for mode in ["1", "L", "P", "RGB", "RGBA"]},
+    **{f"TIFF {mode}": encode("TIFF", mode) for mode in ["1", "L", "LA", "P", "RGB", "RGBA"]},
+    **{f"TIFF {codec}": encode("TIFF", compression=codec) for codec in ["tiff_lzw", "packbits", "jpeg"]},
+    "TIFF from a fax": encode("TIFF", "1", compression="group4"),
+    "TIFF of two pages": encode("TIFF", save_all=True, append_images=[NOISE.rotate(9)]),
+    "TIFF in tiles": tiff(np.asarray(NOISE)[..., :3], tile=(16, 32), compression="zlib", bigtiff=True),
+    "TIFF in tiles of grey and alpha": tiff(np.asarray(NOISE)[..., :2], tile=(16, 32), extrasamples=["unassalpha"]),
+    "TIFF in planes": tiff(np.asarray(NOISE).T[:3], photometric="rgb", planarconfig="separate", rowsperstrip=5),
+    "TIFF with white at zero": tiff(np.asarray(NOISE)[..., 0], photometric="miniswhite"),
+    "TIFF with premultiplied alpha": tiff(np.asarray(NOISE.convert("RGBa")), extrasamples=["assocalpha"]),
+    "BMP from OS/2": bmp(struct.pack("<IHHHH", 12, 3, 1, 1, 4), bytes(range(48)), b"\x0f\xd0\0\0"),
+    "BMP with a short palette": bmp(struct.pack("<IiiHH16xI4x", 40, 4, 1, 1, 8, 2), b"abc\0def\0", b"\0\1\2\xff"),
+    "PNG with a short palette": png(4, 1, zlib.compress(b"\0\0\1\2\xff"), 8, 3, b"abcdef"),
+    "PNG with spare data": png(1, 1, zlib.compress(b"\0abc\0def") + b"more"),
     "PNG with a transparent colour": encode("PNG", "P", transparency=3),
     "JPEG 4:4:4": encode("JPEG", subsampling=0),
     "JPEG 4:2:2": encode("JPEG", subsampling=1),
@@ -82,6 +108,36 @@ def test_16_bit_gray_keeps_its_high_byte(tmp_path):
         assert decode(tmp_path, data)[0, :, 0].tolist() == [0, 0, 128, 255]
 
 
+@pytest.mark.parametrize("options", [{}, {"byteorder": ">"}, {"tile": (16, 16), "compression": "zlib", "predictor": 2}])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_microscopes_16_bit_tiff_keeps_its_high_bytes(tmp_path, channels, options):
+    samples = np.random.default_rng(0).integers(0, 65536, (21, 27, channels), np.uint16)
+    got = decode(tmp_path, tiff(samples.squeeze(), **options))
+    np.testing.assert_array_equal(got, np.broadcast_to(samples >> 8, got.shape))
+
+
+def test_a_tiff_for_print_is_within_a_level_of_pillows(tmp_path):
+    data = encode("TIFF", "CMYK", Image.frombytes("CMYK", NOISE.size, NOISE.tobytes()))
+    assert np.abs(decode(tmp_path, data) - Image.open(io.BytesIO(data)).convert("RGB")).max() <= 1
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_tiff_is_turned_upright(tmp_path, orientation):
+    stored = NOISE.convert("RGB")
+    data = tiff(np.asarray(stored), rowsperstrip=5, extratags=[(0x112, "H", 1, orientation)])
+    stored.getexif()[0x112] = orientation
+    np.testing.assert_array_equal(decode(tmp_path, data), ImageOps.exif_transpose(stored))
+
+
+def test_a_png_with_any_byte_changed_is_refused(tmp_path):
+    data = encode("PNG", "P", NOISE.resize((9, 7)), compress_level=0)
+    (tmp_path / "changed").mkdir()
+    for at in range(len(data) - 12):
+        (tmp_path / f"changed/{at}.png").write_bytes(patched(data, at, bytes([data[at] ^ 0x10])))
+    lines = infer(color_model(tmp_path), tmp_path / "changed", "--json", status=1).lines
+    assert len(lines) == len(data) - 12 and [line["input"] for line in lines if "error" not in line] == []
+
+
 def test_cyan_with_and_without_the_adobe_marker(tmp_path):
     marked = encode("JPEG", "CMYK", Image.new("CMYK", (8, 8), (255, 0, 0, 0)), quality=100)
     start = marked.index(b"\xff\xee")
@@ -97,9 +153,13 @@ def test_pngsuite(tmp_path):
         image = Image.open(path)
         want = (np.asarray(image)[..., None] >> 8).repeat(3, 2) if image.mode == "I;16" else image.convert("RGB")
         np.testing.assert_array_equal(pixels_of(tmp_path, path), want, path.name)
+    if broken := sorted(PNGSUITE.glob("x*.png")):
+        assert all("error" in line for line in infer(color_model(tmp_path), *broken, "--json", status=1).lines)
 
 
-@pytest.mark.parametrize("name", ["JPEG RGB", "JPEG progressive", "PNG RGB", "WebP lossy", "BMP RGB", "GIF", "PPM"])
+@pytest.mark.parametrize(
+    "name", ["JPEG RGB", "JPEG progressive", "PNG RGB", "WebP lossy", "TIFF RGB", "BMP RGB", "BMP P", "GIF", "PPM"]
+)
 def test_a_file_cut_anywhere_is_an_error(tmp_path, name):
     data = SOUND[name]
     (tmp_path / "cut").mkdir()
@@ -129,7 +189,16 @@ REFUSED = {
     "a web page": (b"<!DOCTYPE html><title>404</title>", "not a JPEG, PNG"),
     "HEIC": (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(99), "HEIC images are not supported"),
     "AVIF": (b"\0\0\0\x1cftypavif\0\0\0\0avifmif1miaf" + bytes(99), "AVIF images are not supported"),
-    "TIFF": (encode("TIFF"), "TIFF images are not supported"),
+    "TIFF of floats": (encode("TIFF", "F"), "32-bit floats"),
+    "TIFF of signed samples": (tiff(np.zeros((4, 4), np.int16)), "16-bit signed integers"),
+    "TIFF of many stains": (tiff(np.zeros((4, 4, 5), np.uint8), planarconfig="contig"), "5 channels are not colours"),
+    "TIFF that claims more": (
+        encode("TIFF", image=NOISE.resize((37, 37))).replace(b"%\0\0\0", b"\0>\0\0"),
+        "can't hold",
+    ),
+    "TIFF with a hole": (patched(SOUND["TIFF tiff_lzw"], 99, b"\xff" * 99), "truncated or damaged"),
+    "PNG with a wrong inner checksum": (png(1, 1, zlib.compress(b"\0abc")[:-4] + bytes(4)), "incorrect data check"),
+    "PNG that lacks a row": (png(1, 2, zlib.compress(b"\0abc")), "too few pixels"),
     "animated WebP": (encode("WEBP", save_all=True, append_images=[NOISE.rotate(9)]), "animated WebP"),
     "plain PNM": (b"P2 1 1 255\n7\n", "only binary"),
     "JPEG cut and closed": (SOUND["JPEG RGB"][:900] + b"\xff\xd9", "premature end"),
