@@ -3,6 +3,7 @@ project(cinfer VERSION 0.1.0 LANGUAGES C)
 
 set(CINFER_CUDA ON CACHE STRING "Build the GPU backends: ON if nvcc is found, REQUIRED or OFF")
 option(CINFER_TESTS "Build the tests and samples" ${PROJECT_IS_TOP_LEVEL})
+option(CINFER_SELF_CONTAINED "Lay a wheel out for auditwheel, as tools/wheel.sh does" OFF)
 option(CINFER_WERROR "Treat warnings as errors" OFF)
 set(CINFER_SANITIZE "" CACHE STRING "Sanitizers for the C code, such as address,undefined or thread")
 if(PROJECT_IS_TOP_LEVEL)

@@ -4,6 +4,7 @@
 #   tools/setup.sh          what a build needs
 #   tools/setup.sh --dev    also what the tests and linters need, with a Python environment in
 #                           ${XDG_CACHE_HOME:-~/.cache}/cinfer/venv
+#   tools/setup.sh --wheel  also what tools/wheel.sh needs, with an environment in wheel-venv beside that one
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -31,17 +32,18 @@ install_packages() {
 }
 
 install_python_packages() {
-  local venv=${XDG_CACHE_HOME:-$HOME/.cache}/cinfer/venv
+  local group=$1 venv=${XDG_CACHE_HOME:-$HOME/.cache}/cinfer/$2
   # The copy of pyproject.toml marks an environment that is complete and up to date.
   cmp -s pyproject.toml "$venv/pyproject.toml" && return
   echo "Installing Python packages in $venv" >&2
   [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
   "$venv/bin/pip" install --quiet 'pip>=25.1'
-  "$venv/bin/pip" install --quiet --group dev
+  "$venv/bin/pip" install --quiet --group "$group"
   cp pyproject.toml "$venv/"
 }
 
-for_building=(build-essential cmake ninja-build pkg-config libcjson-dev libstb-dev libjpeg-dev libwebp-dev zlib1g-dev)
+for_building=(build-essential cmake ninja-build pkg-config libcjson-dev libstb-dev libjpeg-dev libwebp-dev libtiff-dev
+  zlib1g-dev)
 for_developing=(libcmocka-dev clang clang-format clang-tidy libclang-rt-dev dataset-fashion-mnist git locales
   python3-venv)
 
@@ -49,10 +51,14 @@ case "$*" in
   "") install_packages "${for_building[@]}" ;;
   --dev)
     install_packages "${for_building[@]}" "${for_developing[@]}"
-    install_python_packages
+    install_python_packages dev venv
+    ;;
+  --wheel)
+    install_packages "${for_building[@]}" python3-venv
+    install_python_packages wheel wheel-venv
     ;;
   *)
-    echo "usage: tools/setup.sh [--dev]" >&2
+    echo "usage: tools/setup.sh [--dev | --wheel]" >&2
     exit 2
     ;;
 esac
