@@ -32,6 +32,7 @@
     X(pool2d)                                                                                                          \
     X(pow)                                                                                                             \
     X(prelu)                                                                                                           \
+    X(range)                                                                                                           \
     X(reduce)                                                                                                          \
     X(reshape)                                                                                                         \
     X(resize)                                                                                                          \

@@ -39,6 +39,7 @@ typedef struct {
     double min, max;      /* for each number that the user gives */
     const char *help;
     const char *const *choices; /* ends in NULL */
+    bool formulas; /* its numbers may be formulas, so it may differ between plans: no packed weight may depend on it */
 } ci_attr;
 
 /* ---------------------------------------------------------------- nodes */
@@ -96,7 +97,11 @@ typedef struct ci_layer_type {
     /* Sets node->tensor.shape from the inputs' shapes and binds the weights. The planner names the layer in errors,
      * and refuses sizes below 1 and more than CI_MAX_ELEMENTS. */
     cinfer_status (*shape)(ci_node *node);
+    /* Where it keeps the shape it changes nothing. The planner drops a layer whose formulas make it so. */
+    bool only_changes_sizes;
     ci_layout layout;
+    /* With CI_LAYOUT_WEIGHT: gives the output's elements in place of weights[0]. They may differ between plans. */
+    float (*element)(const ci_node *node, int64_t index);
     /* Sets node->tensor.strides and adds to node->offset. It may return false unless the input is packed row-major. */
     bool (*view)(ci_node *node);
     /* Optional: the axis along which the inputs lie end to end in the output. Their producers may then write there. */

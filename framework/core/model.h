@@ -29,9 +29,10 @@ typedef struct {
 typedef struct {
     const char *name;
     const struct ci_layer_type *type;
-    const void *attrs;   /* the type's own struct, zeroed and then filled from its attribute table */
-    const char *weights; /* the prefix of its weights' names: the "weights" key, else its name */
-    const int *inputs;   /* indices of earlier layers */
+    const void *attrs;    /* the type's own struct, zeroed and then filled from its attribute table */
+    const char *formulas; /* its JSON, if attributes are formulas: only a node's `attrs` then has their values */
+    const char *weights;  /* the prefix of its weights' names: the "weights" key, else its name */
+    const int *inputs;    /* indices of earlier layers */
     int input_count;
     ci_backend backend;
     ci_precision precision;
@@ -52,6 +53,13 @@ typedef struct {
     const struct ci_decoding *decoding; /* how results come from the tensor: "scores" and a task's own keys */
 } ci_output;
 
+typedef struct {
+    struct {
+        const char *name, *text; /* a condition has no name */
+    } * at;
+    int count;
+} ci_formulas;
+
 struct cinfer_model {
     ci_pool pool;
     int references;     /* changed atomically */
@@ -61,6 +69,7 @@ struct cinfer_model {
     ci_layer *layers; /* each after those that it reads */
     ci_input *inputs;
     ci_output *outputs;
+    ci_formulas sizes, conditions;
     ci_weight *weights; /* sorted by name */
     int layer_count, input_count, output_count, weight_count;
     /* If set, supplies the weights that the table lacks. Tests and fuzzers make random ones with it. */

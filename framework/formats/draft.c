@@ -2,6 +2,7 @@
 #include "formats/draft.h"
 
 #include "formats/safetensors.h"
+#include "formats/sizes.h"
 #include "vision/recipe.h"
 
 #include <stdlib.h>
@@ -125,11 +126,7 @@ static cinfer_status parse_layer(ci_draft *draft, const cJSON *object, ci_entry 
     const bool typed = layer->type;
     if (!typed)
         CI_TRY(find_type(object, &layer->type));
-    void *attrs = ci_pool_alloc(pool, 1, layer->type->attrs_size);
-    if (!attrs)
-        return ci_no_memory();
-    layer->attrs = attrs;
-    CI_TRY(ci_attrs_parse(object, layer->type->attrs, keys + typed, attrs));
+    CI_TRY(ci_layer_attrs_parse(pool, object, keys + typed, layer));
     CI_TRY(ci_attrs_read(object, choices, layer));
     CI_TRY(copy_string(pool, object, "weights", false, &layer->weights));
     if (!layer->weights)

@@ -2,6 +2,7 @@
 #include "formats/draft.h"
 
 #include "formats/labels.h"
+#include "formats/sizes.h"
 #include "vision/recipe.h"
 
 #include <stdlib.h>
@@ -154,6 +155,7 @@ cinfer_status ci_draft_finish(ci_draft *draft, const cJSON *outputs, cinfer_mode
         return ci_fail(CINFER_ERROR_FORMAT, "a model needs at least one %s", draft->inputs ? "output" : "input");
     sorter sort = {.model = draft->model};
     CI_TRY(sort_layers(draft, &sort));
+    CI_TRY(ci_sizes_check(draft->model));
     CI_TRY(sort_weights(draft));
     CI_TRY(parse_outputs(draft, &sort, outputs));
     *model = draft->model;

@@ -1,5 +1,6 @@
 /* The model file: its top level, and the two public ways to load one. */
 #include "formats/draft.h"
+#include "formats/sizes.h"
 
 #include <string.h>
 
@@ -43,7 +44,8 @@ static cinfer_status read_weights(ci_draft *draft, const cJSON *root, const ci_s
 }
 
 static cinfer_status read_model(ci_draft *draft, const cJSON *root, const ci_source *weights, cinfer_model **model) {
-    static const char *const keys[] = {"format", "version", "weights", "inputs", "layers", "outputs", "metadata", NULL};
+    static const char *const keys[] = {"format",  "version",  "weights", "inputs",     "layers",
+                                       "outputs", "metadata", "sizes",   "conditions", NULL};
     static const ci_attr precision[] = {
         {"precision", CI_ATTR_CHOICE, offsetof(cinfer_model, precision), "", .choices = ci_precision_names}, {0}};
     CI_TRY(check_format(root));
@@ -54,6 +56,7 @@ static cinfer_status read_model(ci_draft *draft, const cJSON *root, const ci_sou
     CI_TRY(get_objects(root, "outputs", &outputs));
     if (metadata)
         CI_TRY(ci_json_print(&draft->model->pool, metadata, &draft->model->metadata));
+    CI_TRY(ci_sizes_parse(draft->model, root));
     for (const cJSON *input = inputs->child; input; input = input->next)
         CI_TRY(ci_draft_add_input(draft, input));
     for (const cJSON *layer = layers->child; layer; layer = layer->next)

@@ -1,6 +1,7 @@
 #include "core/constants.h"
 #include "plan/passes.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 cinfer_status ci_blame(const ci_node *node, cinfer_status status) {
@@ -80,19 +81,28 @@ static cinfer_status fill_constant(const void *argument, void *memory) {
     float floats[1024];
     for (int64_t at = 0; at < count; at += CI_COUNT(floats)) {
         const int64_t some = ci_min(count - at, CI_COUNT(floats));
-        ci_weight_read(node->weights[0], at, some, floats);
+        for (int64_t i = 0; node->type->element && i < some; i++)
+            floats[i] = node->type->element(node, at + i);
+        if (!node->type->element)
+            ci_weight_read(node->weights[0], at, some, floats);
         ci_from_floats((char *)memory + (size_t)at * ci_dtype_size(node->tensor.dtype), node->tensor.dtype, floats,
                        some);
     }
     return CINFER_OK;
 }
 
+static cinfer_status find_constant(ci_plan *plan, const ci_node *node, const void **storage) {
+    char tag[32]; /* formulas give one layer other values in each plan */
+    snprintf(tag, sizeof tag, "tensor %llx",
+             (unsigned long long)ci_hash(CI_HASH_SEED, node->attrs, node->type->attrs_size));
+    return ci_constant(&plan->constants, node->layer, tag, ci_storage_bytes(node), fill_constant, node, storage);
+}
+
 static cinfer_status point_tensor(ci_plan *plan, ci_node *node, char *arena) {
     const ci_node *owner = node->owner;
     const void *storage = NULL;
     if (node->type->layout == CI_LAYOUT_WEIGHT)
-        CI_TRY(ci_constant(&plan->constants, node->layer, "tensor", ci_storage_bytes(node), fill_constant, node,
-                           &storage));
+        CI_TRY(find_constant(plan, node, &storage));
     else if (owner->type->layout == CI_LAYOUT_WEIGHT)
         storage = owner->tensor.data;
     else if (plan->places[owner->index] != CI_NOWHERE)

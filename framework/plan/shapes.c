@@ -1,3 +1,4 @@
+#include "formats/sizes.h"
 #include "plan/passes.h"
 
 #include <inttypes.h>
@@ -46,7 +47,22 @@ static cinfer_status shape_input(ci_node *node, const cinfer_tensor *given, int 
     return check_sizes(shape, CINFER_ERROR_ARGUMENT);
 }
 
-static cinfer_status shape_layer(ci_node *node) {
+/* Such as padding by a formula that gives 0. */
+static bool is_idle(const ci_plan *plan, const ci_node *node) {
+    if (!node->layer->formulas || !node->type->only_changes_sizes)
+        return false;
+    for (int i = 0; i < plan->output_count; i++)
+        if (plan->outputs[i] == node)
+            return false;
+    return ci_shape_count(&node->tensor.shape) == ci_shape_count(&node->inputs[0]->tensor.shape);
+}
+
+static cinfer_status shape_layer(ci_plan *plan, ci_node *node, const ci_scope *scope) {
+    for (int i = 0; i < node->input_count; i++)
+        if (is_idle(plan, node->inputs[i]))
+            node->inputs[i] = node->inputs[i]->inputs[0];
+    if (node->layer->formulas)
+        CI_TRY(ci_layer_attrs_at(&plan->pool, node->layer, scope, &node->attrs));
     CI_TRY(node->type->shape(node));
     return check_sizes(&node->tensor.shape, CINFER_ERROR_FORMAT);
 }
@@ -104,12 +120,17 @@ cinfer_status ci_pass_shapes(ci_plan *plan, const cinfer_tensor *inputs) {
         return ci_no_memory();
     CI_TRY(make_nodes(plan, by_layer));
     plan->nodes = by_layer; /* the nodes close ranks in place */
-    for (int i = 0; i < model->layer_count; i++) {
+    for (int i = 0; i < model->input_count; i++, plan->node_count++)
+        CI_TRY(ci_blame(by_layer[i], shape_input(by_layer[i], inputs, i)));
+    ci_scope scope = {0};
+    CI_TRY(ci_sizes_bind(model, inputs, &scope));
+    for (int i = model->input_count; i < model->layer_count; i++) {
         ci_node *node = by_layer[i];
         if (!node)
             continue;
-        CI_TRY(ci_blame(node, node->is_port ? shape_input(node, inputs, i) : shape_layer(node)));
-        plan->nodes[plan->node_count++] = node;
+        CI_TRY(ci_blame(node, shape_layer(plan, node, &scope)));
+        if (!is_idle(plan, node))
+            plan->nodes[plan->node_count++] = node;
     }
     for (int i = 0; !plan->options->outputs && i < plan->output_count; i++)
         CI_TRY(check_labels(&model->outputs[i], plan->outputs[i]));

@@ -12,8 +12,9 @@ static const char *const modes[] = {"constant", "reflect", "edge", "wrap", NULL}
 
 static const ci_attr attrs[] = {
     {"before", CI_ATTR_INTS, offsetof(pad, before), NULL, 0, CI_MAX_SIDE,
-     "For each axis, how much to add at its start."},
-    {"after", CI_ATTR_INTS, offsetof(pad, after), NULL, 0, CI_MAX_SIDE, "For each axis, how much to add at its end."},
+     "For each axis, how much to add at its start.", .formulas = true},
+    {"after", CI_ATTR_INTS, offsetof(pad, after), NULL, 0, CI_MAX_SIDE, "For each axis, how much to add at its end.",
+     .formulas = true},
     {"mode", CI_ATTR_CHOICE, offsetof(pad, mode), "\"constant\"", 0, 0,
      "As in `numpy.pad`. PyTorch calls the last two `replicate` and `circular`.", modes},
     {"value", CI_ATTR_FLOAT, offsetof(pad, value), "0", -INFINITY, INFINITY, "The constant."},
@@ -83,5 +84,6 @@ const ci_layer_type ci_pad_type = {
     .attrs = attrs,
     .attrs_size = sizeof(pad),
     .shape = shape,
+    .only_changes_sizes = true,
     .impls = impls,
 };

@@ -9,11 +9,11 @@ static const char *const sames[] = {"none", "upper", "lower", NULL};
 
 static const ci_attr attrs[] = {
     {"mode", CI_ATTR_CHOICE, offsetof(ci_pool2d, mode), NULL, 0, 0, "A maximum passes a NaN on.", modes},
-    {"kernel", CI_ATTR_PAIR, offsetof(ci_pool2d, kernel), "", 1, CI_MAX_SIDE, "The window's size."},
+    {"kernel", CI_ATTR_PAIR, offsetof(ci_pool2d, kernel), "", 1, CI_MAX_SIDE, "The window's size.", .formulas = true},
     {"stride", CI_ATTR_PAIR, offsetof(ci_pool2d, stride), "", 1, CI_MAX_SIDE,
-     "The step between windows; `kernel` if absent."},
+     "The step between windows; `kernel` if absent.", .formulas = true},
     {"padding", CI_ATTR_SIDES, offsetof(ci_pool2d, padding), "0", 0, CI_MAX_SIDE,
-     "Positions around the image that hold no value; fewer than the window spans."},
+     "Positions around the image that hold no value; fewer than the window spans.", .formulas = true},
     {"dilation", CI_ATTR_PAIR, offsetof(ci_pool2d, dilation), "1", 1, CI_MAX_SIDE, "The step between a window's taps."},
     {"ceil_mode", CI_ATTR_BOOL, offsetof(ci_pool2d, ceil_mode), "false", 0, 0,
      "Keep a last window that passes the padding's end, unless it starts beyond the image."},
@@ -24,7 +24,7 @@ static const ci_attr attrs[] = {
      "odd position at the end and `lower` at the start.",
      sames},
     {"output_size", CI_ATTR_PAIR, offsetof(ci_pool2d, output_size), "", 1, CI_MAX_SIDE,
-     "Instead of a window, PyTorch's adaptive pooling to this size. 1 is global pooling."},
+     "Instead of a window, PyTorch's adaptive pooling to this size. 1 is global pooling.", .formulas = true},
     {0}};
 
 static int64_t extent_of(const ci_pool2d *pool, int axis) {

@@ -8,29 +8,44 @@
 enum { MAX_SIZE = 1 << 23 };
 
 typedef enum { NEAREST, BILINEAR, BICUBIC } resize_mode;
-typedef enum { HALF_PIXEL, PYTORCH_HALF_PIXEL, HALF_PIXEL_SYMMETRIC, ALIGN_CORNERS, ASYMMETRIC } coordinate_mode;
+typedef enum {
+    HALF_PIXEL,
+    PYTORCH_HALF_PIXEL,
+    HALF_PIXEL_SYMMETRIC,
+    ALIGN_CORNERS,
+    ASYMMETRIC,
+    TF_NEAREST
+} coordinate_mode;
 typedef enum { FLOOR, CEIL, HALF_DOWN, HALF_UP } rounding_mode;
 
 typedef struct {
     int size[2];
-    ci_floats scale;
+    ci_floats scale, step;
     resize_mode mode;
     coordinate_mode coordinates;
     rounding_mode rounding;
     float cubic_a;
-    bool exclude_outside;
+    bool exclude_outside, divide;
 } resize;
 
 static const char *const modes[] = {"nearest", "bilinear", "bicubic", NULL};
-static const char *const coordinates[] = {"half_pixel",    "pytorch_half_pixel", "half_pixel_symmetric",
-                                          "align_corners", "asymmetric",         NULL};
+static const char *const coordinates[] = {
+    "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
+    NULL};
 static const char *const roundings[] = {"floor", "ceil", "half_down", "half_up", NULL};
 
 static const ci_attr attrs[] = {
-    {"size", CI_ATTR_PAIR, offsetof(resize, size), "", 1, CI_MAX_SIDE, "The output's height and width."},
+    {"size", CI_ATTR_PAIR, offsetof(resize, size), "", 1, CI_MAX_SIDE, "The output's height and width.",
+     .formulas = true},
     {"scale", CI_ATTR_FLOATS, offsetof(resize, scale), "", 0, CI_MAX_SIDE,
      "One factor, or one for the height and one for the width. Sizes are rounded down, but the samples stay 1 / "
      "`scale` apart."},
+    {"step", CI_ATTR_FLOATS, offsetof(resize, step), "", 0, CI_MAX_SIDE,
+     "How far apart the samples lie, for both axes or for each, if not as `scale` or the two sizes imply.",
+     .formulas = true},
+    {"divide", CI_ATTR_BOOL, offsetof(resize, divide), "false", 0, 0,
+     "Divide coordinates by the scale, as ONNX Runtime does, where PyTorch multiplies them by the step. The rounding "
+     "can decide which pixel is nearest."},
     {"mode", CI_ATTR_CHOICE, offsetof(resize, mode), "\"nearest\"", 0, 0, "The filter, which never antialiases.",
      modes},
     {"coordinates", CI_ATTR_CHOICE, offsetof(resize, coordinates), "\"half_pixel\"", 0, 0,
@@ -45,7 +60,7 @@ static const ci_attr attrs[] = {
      "Drop taps outside the image and scale the rest to sum to 1, instead of repeating the edge."},
     {0}};
 
-static float scale_of(const resize *r, int axis) { return r->scale.at[r->scale.count > 1 ? axis : 0]; }
+static float for_axis(const ci_floats *list, int axis) { return list->at[list->count > 1 ? axis : 0]; }
 
 static cinfer_status shape(ci_node *node) {
     CI_TRY(ci_need_image(node));
@@ -55,11 +70,13 @@ static cinfer_status shape(ci_node *node) {
         return ci_bad_shape("it needs exactly one of \"size\", \"scale\" and a second input");
     if (r->scale.count > 2)
         return ci_bad_shape("\"scale\" has %d numbers, but must have one or two", r->scale.count);
+    if (r->step.count > 2 || (r->step.count && r->divide))
+        return ci_bad_shape("\"step\" must have one or two numbers, and can't go with \"divide\"");
     if (like->rank < 2)
         return ci_bad_shape("its second input is %s, which has no height and width", ci_shape_text(like).text);
     node->tensor.shape = *in;
     for (int axis = 0; axis < 2; axis++) {
-        const int64_t size = r->scale.count  ? (int64_t)((float)in->dims[2 + axis] * scale_of(r, axis))
+        const int64_t size = r->scale.count  ? (int64_t)((float)in->dims[2 + axis] * for_axis(&r->scale, axis))
                              : r->size[axis] ? r->size[axis]
                                              : like->dims[like->rank - 2 + axis];
         if (size > MAX_SIZE)
@@ -77,21 +94,31 @@ static float inverse_of(float scale) {
     return (float)(1 / ((float)decimal == scale ? decimal : scale));
 }
 
-/* The arithmetic is PyTorch's, in floats, since its rounding decides which pixel is nearest. */
+/* A distance in the output, as one in the input. */
+static float scaled_back(const resize *r, int axis, float in, float out, float distance) {
+    if (r->divide)
+        return distance / (r->scale.count ? for_axis(&r->scale, axis) : out / in);
+    if (r->step.count)
+        return distance * for_axis(&r->step, axis);
+    return distance * (r->scale.count ? inverse_of(for_axis(&r->scale, axis)) : in / out);
+}
+
+/* The arithmetic is the source framework's, in floats, since its rounding decides which pixel is nearest. */
 static float source_of(const resize *r, int axis, float in, float out, float index) {
-    const float step = r->scale.count ? inverse_of(scale_of(r, axis)) : in / out;
-    const float half_pixel = step * (index + 0.5f) - 0.5f;
+    const float centre = scaled_back(r, axis, in, out, index + 0.5f);
     switch (r->coordinates) {
     case PYTORCH_HALF_PIXEL:
-        return out > 1 ? half_pixel : 0;
+        return out > 1 ? centre - 0.5f : 0;
     case HALF_PIXEL_SYMMETRIC:
-        return half_pixel + (in - out * step) / 2;
+        return centre - 0.5f + (in - scaled_back(r, axis, in, out, out)) / 2;
     case ALIGN_CORNERS:
-        return out > 1 ? (in - 1) / (out - 1) * index : 0;
+        return out <= 1 ? 0 : r->divide ? index * (in - 1) / (out - 1) : (in - 1) / (out - 1) * index;
     case ASYMMETRIC:
-        return step * index;
+        return scaled_back(r, axis, in, out, index);
+    case TF_NEAREST:
+        return centre;
     default:
-        return half_pixel;
+        return centre - 0.5f;
     }
 }
 
@@ -140,8 +167,9 @@ static cinfer_status fill_tables(const void *argument, void *memory) {
 static cinfer_status prepare(ci_step *step) {
     const ci_node *node = step->node;
     const int64_t *in = ci_input_of(node, 0)->shape.dims, *out = node->tensor.shape.dims;
-    char tag[64];
-    snprintf(tag, sizeof tag, "taps %dx%d to %dx%d", (int)in[2], (int)in[3], (int)out[2], (int)out[3]);
+    char tag[96];
+    snprintf(tag, sizeof tag, "taps %dx%d to %dx%d, %" PRIx64, (int)in[2], (int)in[3], (int)out[2], (int)out[3],
+             ci_hash(CI_HASH_SEED, node->attrs, sizeof(resize)));
     const void *tables;
     CI_TRY(ci_constant(step, node->layer, tag, (size_t)(out[2] + out[3]) * sizeof(ci_resize_taps), fill_tables, node,
                        &tables));

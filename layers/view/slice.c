@@ -11,10 +11,11 @@ typedef struct {
 
 static const ci_attr attrs[] = {
     {"axis", CI_ATTR_INT, offsetof(slice, axis), NULL, -CI_MAX_RANK, CI_MAX_RANK - 1, "The axis to cut."},
-    {"start", CI_ATTR_INT, offsetof(slice, start), "0", -INT_MAX, INT_MAX, "The first index."},
+    {"start", CI_ATTR_INT, offsetof(slice, start), "0", -INT_MAX, INT_MAX, "The first index.", .formulas = true},
     {"stop", CI_ATTR_INT, offsetof(slice, stop), "2147483647", -INT_MAX, INT_MAX,
-     "The index to stop before; the default is the end."},
-    {"step", CI_ATTR_INT, offsetof(slice, step), "1", 1, INT_MAX, "To go backwards, put a `flip` first."},
+     "The index to stop before; the default is the end.", .formulas = true},
+    {"step", CI_ATTR_INT, offsetof(slice, step), "1", 1, INT_MAX, "To go backwards, put a `flip` first.",
+     .formulas = true},
     {0}};
 
 static int64_t clamped(int64_t index, int64_t size) {
@@ -54,6 +55,7 @@ const ci_layer_type ci_slice_type = {
     .attrs = attrs,
     .attrs_size = sizeof(slice),
     .shape = shape,
+    .only_changes_sizes = true,
     .layout = CI_LAYOUT_VIEW,
     .view = view,
 };

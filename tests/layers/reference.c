@@ -15,6 +15,7 @@ static const char introduction[] =
     "- Shapes are in PyTorch's order, and a negative axis counts from the end.\n"
     "- A *pair* is one integer or `[height, width]`. *Sides* are a pair or `[top, left, bottom, right]`.\n"
     "- A list may be written as one number. Infinity is the string `\"inf\"` or `\"-inf\"`.\n"
+    "- Where a key takes [formulas](model-format.md#formulas), any of its numbers may be one.\n"
     "- A weight such as `bias` is read from the tensor `NAME.bias`, where NAME is the layer's `weights` key or else "
     "its\n"
     "  name. An optional weight is used if the file has it.\n"
@@ -28,6 +29,7 @@ static void print_value(const ci_attr *attr) {
         printf("%s`%s`", i ? ", " : "", attr->choices[i]);
     if (attr->kind != CI_ATTR_CHOICE && attr->kind != CI_ATTR_BOOL && attr->min >= 0 && attr->max > attr->min)
         printf(attr->min > 0 && attr->min < 1 ? " above 0" : " from %g", attr->min);
+    printf("%s", attr->formulas ? ", or formulas" : "");
 }
 
 /* A default that the user could not write stands for one that the text explains. */

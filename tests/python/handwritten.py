@@ -13,7 +13,7 @@ def run_layers(folder, layers, inputs, weights=None, device="cpu", precision="fp
     inputs = [np.asarray(x, np.float32) for x in inputs]
     names = [f"x{i}" for i in range(len(inputs))]
     layers = [{"name": f"l{i}", **layer} for i, layer in enumerate(layers)]
-    layers[0].setdefault("inputs", [] if layers[0]["type"] == "constant" else names)
+    layers[0].setdefault("inputs", [] if layers[0]["type"] in ("constant", "range") else names)
     model = {
         "format": "cinfer",
         "version": 1,

@@ -83,10 +83,10 @@ def test_a_batch_written_into_the_module_stays_fixed_with_a_notice(path, caplog)
     assert "the batch size is fixed" in caplog.text
 
 
-def test_a_size_that_the_module_pads_by_itself_is_refused_and_not_answered_wrongly(path):
-    cinfer.export(zoo.build("unet", 16), path, X[:1])
-    with pytest.raises(cinfer.Error, match="cat"):
-        cinfer.load(path, "cpu")(zoo.images(1, 18).numpy())
+def test_a_module_that_pads_odd_sizes_by_itself_does_so_in_the_file(path):
+    module, x = zoo.build("unet", 16), zoo.images(2, (18, 27))
+    cinfer.export(module, path, X[:1])
+    assert errors(cinfer.load(path, "cpu")(x.numpy()), pytorch(module, x)).max() <= 1e-5
 
 
 def test_several_inputs_and_outputs(path):
@@ -154,13 +154,16 @@ def test_a_mismatch_names_the_first_wrong_layer_and_leaves_the_old_files(small, 
     assert {file.name: file.read_bytes() for file in path.parent.iterdir()} == before
 
 
-def test_the_check_tries_a_second_batch_size(path):
+def test_a_branch_on_the_batch_size_refuses_the_other_side(path):
     class Lonely(nn.Module):
         def forward(self, x):
             return x * 2 if len(x) == 1 else x * 3
 
-    with pytest.raises(cinfer.ExportError, match=r"differs from the original .* \[1, 3, 16, 16\]"):
-        cinfer.export(Lonely(), path, X)
+    cinfer.export(Lonely(), path, X)
+    net = cinfer.load(path, "cpu")
+    np.testing.assert_equal(net(X[:2].numpy()), 3 * X[:2].numpy())
+    with pytest.raises(cinfer.Error, match="batch >= 2, but batch is 1"):
+        net(X[:1].numpy())
 
 
 def test_nan_never_passes_the_check(small, path):

@@ -8,8 +8,8 @@ import cinfer
 
 QUICK = ["resnet18", "shufflenet_v2_x0_5", "mobilenet_v3_small", "convnext_tiny", "swin_t", "lraspp_mobilenet_v3_large"]
 QUICK += ["unet", "yolo"]
-# Position embeddings, window masks and anchor grids tie these to one image size.
-ONE_SIZE = ["vit_b_32", "swin_t", "swin_v2_t", "maxvit_t", "yolo"]
+# Position embeddings and window masks tie these to one image size.
+ONE_SIZE = ["vit_b_32", "swin_t", "swin_v2_t", "maxvit_t"]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -24,5 +24,5 @@ def test_agrees_with_pytorch(name, device, tmp_path):
     assert model_file(path)["inputs"][0]["shape"] == ["batch", 3, *sizes]
     assert_agrees(path, module, zoo.images(3, size, seed=2), device)
     if name not in ONE_SIZE:
-        other = (size + 8, size + 20) if name == "unet" else (size + 5, size + 18)
+        other = (size + 16, size + 48) if name == "yolo" else (size + 5, size + 18)
         assert_agrees(path, module, zoo.images(2, other, seed=3), device)

@@ -165,7 +165,8 @@ def export_and_compare(module, shape, path):
     x = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0))
     cinfer.export(zoo.randomise(module, x), path, x[:1])
     net = cinfer.load(path, "cpu")
-    inputs = [x] + [torch.randn(2, 6, 12, 14)] * ("height" in model_file(path)["inputs"][0]["shape"])
+    sizes = {"batch": 2, "height": 12, "width": 20}
+    inputs = [x, torch.randn([sizes.get(size, size) for size in model_file(path)["inputs"][0]["shape"]])]
     for x in inputs:
         wanted = module(x).detach().numpy()
         np.testing.assert_allclose(net(x.numpy()), wanted, rtol=1e-4, atol=1e-5 * np.abs(wanted).max(), equal_nan=False)

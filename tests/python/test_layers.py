@@ -172,6 +172,8 @@ for mode in ["bilinear", "bicubic"]:
     corners = {"mode": mode, "coordinates": "align_corners"}
     case("resize", lambda x, m=mode: F.interpolate(x, None, [0.6, 2.5], m, True), scale=[0.6, 2.5], **corners)
     case("resize", lambda x, like, m=mode: F.interpolate(x, like.shape[-2:], None, m, True), IMAGE, (13, 1), **corners)
+case("range", lambda x: torch.arange(0.5, 12, 2).reshape(2, 3), shape=[2, 3], start=0.5, step=2)
+case("resize", lambda x: F.interpolate(x, None, 1.7), size=[11, 15], step=1 / 1.7, **RESIZES["nearest"])
 
 
 @pytest.mark.parametrize(("layer", "reference", "shapes", "weight_shapes", "values"), CASES)

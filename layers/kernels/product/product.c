@@ -12,7 +12,7 @@ double ci_product_flops(const ci_node *node) {
 
 static bool is_product(const ci_node *node) { return ci_node_is(node, "conv2d") || ci_node_is(node, "dense"); }
 
-static bool is_constant(const ci_node *node) { return node->type->layout == CI_LAYOUT_WEIGHT; }
+static bool is_constant(const ci_node *node) { return node->type->layout == CI_LAYOUT_WEIGHT && node->weights[0]; }
 
 static bool keeps_places(const ci_node *view) {
     const ci_tensor *source = ci_input_of(view, 0);

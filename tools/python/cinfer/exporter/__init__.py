@@ -11,10 +11,13 @@ import numpy as np
 
 import cinfer
 
-from .check import fp16_obstacle, self_check
-from .errors import ExportError
-from .generalise import General, generalise
+from .check import self_check
+from .errors import ExportError, SizeNeeded
+from .formulas import Speller, spell_out
 from .graph import Array, Graph
+from .opening import derive, fix, notices
+from .precision import fp16_obstacle
+from .sizes import hint, mapped
 from .tracing import FrontEnd, name_layers
 from .writer import layer_entries, write_model, write_weights
 
@@ -66,14 +69,14 @@ def export(
     names = _read_labels(labels)
     result = {"task": task or (names and "classify"), **(decoding or {}), "labels": names}
 
-    def attempt(source: FrontEnd) -> None:
-        general = generalise(source)
-        graph = general.graph
+    def attempt(source: FrontEnd, fixed: dict[str, str]) -> None:
+        graph = derive(source, fixed)
         if image:
             graph.inputs[0].name = "image" if len(graph.inputs) == 1 else graph.inputs[0].name
         name_layers(graph)
         _check_label_count(graph, result)
         obstacle = None if precision else fp16_obstacle(source, graph)
+        formulas = spell_out(graph)
         layers, tensors = layer_entries(graph)
         document = {
             "format": "cinfer",
@@ -81,7 +84,8 @@ def export(
             "weights": path.with_suffix(".safetensors").name,
             "precision": precision or ("fp32" if obstacle else "fp16"),
             **({} if metadata is None else {"metadata": metadata}),
-            "inputs": _input_entries(source, general, image),
+            "inputs": _input_entries(graph, image),
+            **formulas,
             "layers": layers,
             "outputs": [{"layer": layer.name} for layer in graph.outputs],
         }
@@ -93,26 +97,22 @@ def export(
             write_model(draft, document)
             try:
                 if check:
-                    self_check(source, general, draft, weights == "fp16")
+                    self_check(source, graph, draft, weights == "fp16", result["task"] == "detect")
             except cinfer.Error as error:
                 raise ExportError(str(error).replace(str(draft), str(path))) from None
             _publish(draft, path)
-        for notice in filter(None, (general.notice, obstacle and f"the precision is fp32, because {obstacle}")):
+        for notice in filter(
+            None, (*notices(graph, source, fixed), obstacle and f"the precision is fp32, because {obstacle}")
+        ):
             _log.warning("%s: %s", path, notice)
 
-    if not isinstance(model, str | os.PathLike):
-        return attempt(_torch_front_end(model, _arrays(example)))
-    from .onnx_front import OnnxFrontEnd
-
-    onnx = OnnxFrontEnd(Path(model), _arrays(example), image)
-    # Opening a batch that the file fixes is a guess, which only the check can confirm.
-    if check and (opened := onnx.with_open_batch()):
+    source = _front_end(model, _arrays(example), image, check)
+    fixed: dict[str, str] = {}
+    while True:
         try:
-            return attempt(opened)
-        except ExportError:
-            attempt(onnx)
-            return _log.warning("%s: the batch size is fixed at 1, as it is in %s", path, model)
-    return attempt(onnx)
+            return attempt(source, fixed)
+        except SizeNeeded as error:  # the check failed at other sizes than the example's
+            fix(fixed, error.names, str(error))
 
 
 def _one_of(name: str, value: Any, choices: tuple[str | None, ...]) -> None:
@@ -135,7 +135,13 @@ def _arrays(example: Any) -> list[Array]:
     return arrays
 
 
-def _torch_front_end(model: Any, examples: list[Array]) -> FrontEnd:
+def _front_end(model: Any, examples: list[Array], image: Mapping[str, Any] | None, check: bool) -> FrontEnd:
+    if isinstance(model, str | os.PathLike):
+        from .onnx_front import OnnxFrontEnd
+
+        onnx = OnnxFrontEnd(Path(model), examples, image)
+        # The file doesn't promise that its batch of 1 can be opened, so the check must confirm it.
+        return (check and onnx.with_open_batch()) or onnx
     import torch
 
     from .torch_front import TorchFrontEnd
@@ -157,22 +163,15 @@ def _read_labels(labels: Sequence[str] | str | os.PathLike[str] | None) -> list[
 
 
 def _check_label_count(graph: Graph, result: dict[str, Any]) -> None:
-    shape = graph.outputs[0].shape
+    shape = hint(graph.outputs[0].shape)
     if result["labels"] is not None and result["task"] != "detect" and len(shape) > 1:
         classes = shape[1] if result["task"] == "segment" else int(np.prod(shape[1:]))
         if len(result["labels"]) not in (classes, 2 if (classes, result["task"]) == (1, "segment") else classes):
             raise ExportError(f"there are {len(result['labels'])} labels, but the model has {classes} classes")
 
 
-def _input_entries(source: FrontEnd, general: General, image: Mapping[str, Any] | None) -> list[dict[str, Any]]:
-    entries: list[dict[str, Any]] = []
-    for index, layer in enumerate(general.graph.inputs):
-        shape: list[int | str] = list(layer.shape)
-        if general.open_batch and source.open_batch[index]:
-            shape[0] = "batch"
-        if general.other_size and source.open_size[index]:
-            shape[2:] = ["height", "width"]
-        entries.append({"name": layer.name, "shape": shape})
+def _input_entries(graph: Graph, image: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+    entries = [{"name": layer.name, "shape": mapped(Speller().text, list(layer.shape))} for layer in graph.inputs]
     if image:
         entries[0]["image"] = dict(image)
     return entries

@@ -1,6 +1,6 @@
-"""Compares a written model with its source, and decides whether it is fit for fp16."""
+"""Compares a written model with its source."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -9,43 +9,50 @@ import numpy as np
 
 import cinfer
 
-from .errors import ExportError
-from .generalise import General, shapes_for
-from .graph import VIEW_TYPES, Array, Graph, Layer
-from .shapes import Shape
+from .errors import ExportError, SizeNeeded, first_line
+from .graph import Array, Graph, Layer
+from .opening import Sizes, other_sizes
+from .samples import inputs_like
+from .sizes import evaluator
 from .tracing import FrontEnd
-from .writer import FP16_MAX
 
 # Relative L2 error of one image's output. Rounding stays far below these, and a wrong layer far above.
 TOLERANCE, TOLERANCE_WITH_FP16 = 1e-3, 2e-2
-# "Well inside fp16's range": other images may give values eight times as large, and no layer is all subnormal.
-LARGEST, SMALLEST = FP16_MAX / 8, 2.0**-14
+# A part of an output is judged as if it were at least this large, as scores under it decide nothing.
+FAINTEST_PART = 1e-2
+# The share of its inputs' size, in units of the tolerance, that rounding leaves in a result which is nearly zero.
+ROUNDING = 1e-3
 _ELEMENTS_A_RUN = 1 << 27
 
 
-def _input_like(example: Array, shape: Shape) -> Array:
-    """The example, repeated to fill the shape. Added rows are mirrored and fainter: different, yet still typical."""
-    x = example[np.ix_(*(np.arange(size) % given for size, given in zip(shape, example.shape, strict=True)))]
-    if x.ndim > 1:
-        x[len(example) :] = 0.75 * x[len(example) :, ..., ::-1]
-    if example.size > 1 and example.min() == example.max():  # a blank example would hide most faults
-        x += np.random.default_rng(0).random(shape, np.float32)
-    return np.asarray(x)
-
-
-def inputs_like(examples: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
-    return list(map(_input_like, examples, shapes))
-
-
-def _error(got: Array, expected: Array, batch: int) -> float:
-    """The worst relative error of an image. A NaN on either side is an infinite error."""
-    if got.shape != expected.shape:
-        return np.inf
-    rows = batch if expected.shape[:1] == (batch,) else 1
+def _squares(got: Array, expected: Array) -> tuple[Array, Array]:
+    """Of the difference and of the expected values. A NaN on either side is an infinite difference."""
     agreed = np.isinf(expected) & (got == expected)
-    got, expected = (np.where(agreed, 0, x).reshape(rows, -1).astype(np.float64) for x in (got, expected))
-    errors = np.linalg.norm(got - expected, axis=1) / np.maximum(np.linalg.norm(expected, axis=1), 1e-30)
-    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
+    got, expected = (np.where(agreed, 0, x).astype(np.float64) for x in (got, expected))
+    with np.errstate(all="ignore"):
+        return np.nan_to_num((got - expected) ** 2, nan=np.inf, posinf=np.inf), np.nan_to_num(expected**2, posinf=0)
+
+
+def _by_image(got: Array, expected: Array, batch: int) -> tuple[Array, Array]:
+    """Each image's root mean square difference, and that of its expected values."""
+    if got.shape != expected.shape:
+        return np.array([np.inf]), np.ones(1)
+    rows = batch if expected.shape[:1] == (batch,) else 1
+    difference, size = (np.sqrt(x.reshape(rows, -1).mean(1)) for x in _squares(got, expected))
+    return difference, size
+
+
+def _relative(difference: Array, size: Array) -> float:
+    return float((difference / np.maximum(size, 1e-30)).max())
+
+
+def _worst_part(got: Array, expected: Array, axis: int, starts: Sequence[int]) -> tuple[float, int]:
+    """The largest error among the parts that begin at those places on an axis, and where that part begins."""
+    others = tuple(i for i in range(got.ndim) if i != axis)
+    lengths = np.diff([*starts, got.shape[axis]])
+    difference, size = (np.sqrt(np.add.reduceat(x.mean(others), starts) / lengths) for x in _squares(got, expected))
+    errors = difference / np.maximum(size, FAINTEST_PART)
+    return float(errors.max()), starts[int(errors.argmax())]
 
 
 def _run(net: Any, inputs: Sequence[Array]) -> list[Array]:
@@ -53,72 +60,120 @@ def _run(net: Any, inputs: Sequence[Array]) -> list[Array]:
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
-def _witnessed(graph: Graph) -> dict[str, Layer]:
-    return {graph.witnesses[layer][0]: layer for layer in graph.layers if layer in graph.witnesses}
+class _Trial:
+    """The model and its source, at one set of sizes."""
+
+    def __init__(self, source: FrontEnd, graph: Graph, path: Path, sizes: Sizes, tolerance: float) -> None:
+        self.source, self.graph, self.path, self.tolerance = source, graph, path, tolerance
+        value = evaluator(sizes)
+        self.size_of: Callable[[Any], int] = lambda size: int(value(size))
+        shapes = [tuple(map(self.size_of, layer.shape)) for layer in graph.inputs]
+        self.inputs, self.batch = inputs_like(source.examples, shapes), self.size_of(graph.batch)
+        self.where = "for an input of " + " and ".join(str(list(shape)) for shape in shapes)
+        self._layers: tuple[str, dict[Layer, float]] | None = None
+
+    def judge(self, layer: Layer, got: Array, expected: Array, detects: bool) -> None:
+        output = f'output "{layer.name}"'
+        if got.shape != expected.shape:
+            raise ExportError(f"{output} is {list(got.shape)}, not {list(expected.shape)}, {self.where}")
+        difference, size = _by_image(got, expected, self.batch)
+        blank = expected.size > 1 and expected.min() == expected.max()
+        if blank or _relative(difference, size) > self.tolerance:
+            # An output that is nearly zero says little either way, and the layers before it say more.
+            culprit, rounding = self._walk()
+            if (difference > self.tolerance * size + rounding[layer]).any():
+                error = _relative(difference, size)
+                raise ExportError(f"{output} differs from the original by {error:.2g} {self.where}{culprit}")
+            if culprit:
+                raise ExportError(f"{output} is too faint to judge {self.where}{culprit}")
+        for axis, starts in self._parts(layer, got, detects):
+            error, start = _worst_part(got, expected, axis, starts)
+            if error > self.tolerance:
+                raise ExportError(
+                    f"{output} differs from the original by {error:.2g} at index {start} of axis {axis} "
+                    f"{self.where}{self._walk()[0]}"
+                )
+
+    def _parts(self, layer: Layer, got: Array, detects: bool) -> list[tuple[int, list[int]]]:
+        """Boxes in pixels would drown the scores beside them."""
+        if detects and got.ndim == 3:
+            return [(axis, list(range(got.shape[axis]))) for axis in (1, 2)]
+        if layer.type != "concat":
+            return []
+        lengths = [self.size_of(part.shape[layer.attrs["axis"]]) for part in layer.inputs]
+        return [(layer.attrs["axis"], np.cumsum([0, *lengths[:-1]]).tolist())]
+
+    def _walk(self) -> tuple[str, dict[Layer, float]]:
+        """Names the first layer that differs by more than rounding explains, and says how much that is for each."""
+        if self._layers:
+            return self._layers
+        measured, culprit = self._measure(), ""
+        sizes = {layer: float(np.sqrt(np.mean(x**2))) for layer, x in zip(self.graph.inputs, self.inputs, strict=True)}
+        rounding = dict.fromkeys(self.graph.inputs, 0.0)
+        for layer in self.graph.layers:
+            read = [x for x in layer.inputs if x.follows is None]
+            before = max((sizes[x] for x in read), default=0)
+            sizes[layer] = float(measured[layer][1].max()) if layer in measured else before
+            rounding[layer] = max((rounding[x] for x in read), default=0)
+            if layer.weights or layer.type in ("mul", "div", "matmul"):
+                rounding[layer] *= min(sizes[layer] / max(before, 1e-30), 1e3)
+            else:
+                rounding[layer] = max(rounding[layer], ROUNDING * self.tolerance * before)
+            if layer in measured and not culprit:
+                difference, size = measured[layer]
+                if (difference > self.tolerance * size + rounding[layer]).any():
+                    error = _relative(difference, size)
+                    culprit = f'; the first layer that differs is "{layer.name}" ({layer.type}), by {error:.2g}'
+        self._layers = culprit, rounding
+        return self._layers
+
+    def _measure(self) -> dict[Layer, tuple[Array, Array]]:
+        waiting = list(self.graph.witnessed().items())
+        measured: dict[Layer, tuple[Array, Array]] = {}
+        while waiting:
+            sizes = np.cumsum([prod(map(self.size_of, layer.shape)) for _, layer in waiting])
+            count = max(int(np.searchsorted(sizes, _ELEMENTS_A_RUN)), 1)
+            measured |= self._measure_some(dict(waiting[:count]))
+            waiting = waiting[count:]
+        return measured
+
+    def _measure_some(self, layers: Mapping[str, Layer]) -> dict[Layer, tuple[Array, Array]]:
+        net = cinfer.load(self.path, device="cpu", outputs=[layer.name for layer in layers.values()])
+        ours, measured = dict(zip(layers, _run(net, self.inputs), strict=True)), {}
+
+        def see(name: str, expected: Array) -> None:
+            got = self.graph.witnesses[layers[name]][1].apply(ours[name], self.size_of)
+            measured[layers[name]] = _by_image(got, expected, self.batch)
+
+        self.source.observe(self.inputs, layers, see)
+        return measured
 
 
-def _first_difference(source: FrontEnd, graph: Graph, path: Path, tolerance: float) -> str:
-    inputs = inputs_like(source.examples, [layer.shape for layer in graph.inputs])
-    waiting = list(_witnessed(graph).items())
-    while waiting:
-        sizes = np.cumsum([prod(layer.shape) for _, layer in waiting])
-        count = max(int(np.searchsorted(sizes, _ELEMENTS_A_RUN)), 1)
-        layers, waiting = dict(waiting[:count]), waiting[count:]
-        net = cinfer.load(path, device="cpu", outputs=[layer.name for layer in layers.values()])
-        ours = dict(zip(layers, _run(net, inputs), strict=True))
-        errors = {
-            name: _error(graph.witnesses[layers[name]][1].apply(ours[name]), values, graph.batch)
-            for name, values in source.observe(inputs, layers)
-        }
-        for name, layer in layers.items():
-            if errors[name] > tolerance:
-                return f'; the first layer that differs is "{layer.name}" ({layer.type}), by {errors[name]:.2g}'
-    return f"; no layer differs from the traced operations at {list(graph.inputs[0].shape)}"
+def self_check(source: FrontEnd, graph: Graph, path: Path, half: bool, detects: bool) -> None:
+    """Runs the model at `path` on the CPU: on the example, and then at other sizes that it takes.
 
-
-def self_check(source: FrontEnd, general: General, path: Path, half: bool) -> None:
-    """Runs the model at `path` on the CPU: at two batch sizes and another image size, as far as it allows them."""
-    graph, tolerance = general.graph, TOLERANCE_WITH_FP16 if half or source.half else TOLERANCE
-    trials = [[layer.shape for layer in graph.inputs]]
-    if general.open_batch:
-        trials.append(shapes_for(source, 1))
-    if general.other_size:
-        trials.append([(single[0], *shape[1:]) for single, shape in zip(trials[1], general.other_size, strict=True)])
+    Raises SizeNeeded if only those fail.
+    """
+    tolerance, hints = TOLERANCE_WITH_FP16 if half or source.half else TOLERANCE, graph.scope.hints
     net = cinfer.load(path, device="cpu")
-    for shapes in trials:
-        inputs = inputs_like(source.examples, shapes)
-        where = "for an input of " + " and ".join(str(list(shape)) for shape in shapes)
-        for layer, got, expected in zip(graph.outputs, _run(net, inputs), source.run(inputs), strict=True):
-            if np.isnan(expected).any():
-                raise ExportError(f'the original model gives NaN in output "{layer.name}" {where}')
-            if got.shape != expected.shape:
-                raise ExportError(f'output "{layer.name}" is {list(got.shape)}, not {list(expected.shape)}, {where}')
-            if (error := _error(got, expected, shapes[0][0] if shapes[0] else 1)) > tolerance:
-                culprit = _first_difference(source, graph, path, tolerance)
-                raise ExportError(f'output "{layer.name}" differs from the original by {error:.2g} {where}{culprit}')
-
-
-def _largest_weight(layer: Layer) -> float:
-    weights = layer.weights
-    if layer.type == "batch_norm":  # it is folded into the layer before
-        scale = np.abs(weights.get("weight", 1)) / np.sqrt(weights["running_var"] + layer.attrs["eps"])
-        kernels = layer.inputs[0].weights.get("weight") if layer.inputs[0].type in ("conv2d", "dense") else None
-        rows = 1 if kernels is None or len(kernels) != len(scale) else np.abs(kernels).reshape(len(scale), -1).max(1)
-        return float(np.max(scale * rows))
-    return max((float(np.abs(values).max()) for values in weights.values()), default=0)
-
-
-def fp16_obstacle(source: FrontEnd, graph: Graph) -> str | None:
-    """Why the model's default precision can't be fp16, if there is a reason."""
-    masks = {layer.inputs[3] for layer in graph.layers if layer.type == "attention" and len(layer.inputs) > 3}
-    for layer in graph.layers:
-        if layer not in masks and not (largest := _largest_weight(layer)) <= LARGEST:
-            return f'a weight of "{layer.name}" reaches {largest:.3g}'
-    inputs = inputs_like(source.examples, [layer.shape for layer in graph.inputs])
-    layers = {name: layer for name, layer in _witnessed(graph).items() if layer not in masks}
-    peaks = [(layer, np.abs(x).max()) for layer, x in zip(graph.inputs, inputs, strict=True)]
-    peaks += [(layers[name], np.abs(values).max()) for name, values in source.observe(inputs, layers)]
-    for layer, peak in peaks:
-        if not peak <= LARGEST or (0 < peak < SMALLEST and layer.type not in (*VIEW_TYPES, "activation", "softmax")):
-            return f'the largest value of "{layer.name}" is {peak:.3g}'
-    return None
+    for sizes in [hints, *other_sizes(graph)]:
+        trial = _Trial(source, graph, path, sizes, tolerance)
+        changed = frozenset(name for name in sizes if sizes[name] != hints[name])
+        try:
+            expected = source.run(trial.inputs)
+            for layer, values in zip(graph.outputs, expected, strict=False):
+                if np.isnan(values).any():
+                    raise ExportError(f'the original model gives NaN in output "{layer.name}" {trial.where}')
+        except ExportError:
+            if changed:  # the original has no answer to compare with
+                continue
+            raise
+        try:
+            if len(expected) != len(graph.outputs):
+                raise ExportError(f"the original gives {len(expected)} outputs {trial.where}")
+            for layer, got, values in zip(graph.outputs, _run(net, trial.inputs), expected, strict=True):
+                trial.judge(layer, got, values, detects)
+        except (ExportError, cinfer.Error) as error:
+            if not changed:
+                raise
+            raise SizeNeeded(changed, f"the check failed: {first_line(error).replace(f'{path}: ', '')}") from None

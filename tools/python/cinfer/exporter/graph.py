@@ -1,8 +1,7 @@
-"""A model's layers at one concrete input shape, as a front end traces them."""
+"""A model's layers as a front end traces them. Their sizes may be formulas."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from .errors import Unsupported
 from .shapes import Shape, result_shape
+from .sizes import Scope, hint, names_in, pinned
 
 if TYPE_CHECKING:
     from .views import View
@@ -20,6 +20,17 @@ Array = NDArray[Any]
 MAX_RANK = 8
 REARRANGEMENTS = ("reshape", "flatten", "permute")
 VIEW_TYPES = (*REARRANGEMENTS, "slice", "expand")
+# The attributes that the model file lets be formulas.
+_FORMULAS = {
+    "conv2d": ("padding",),
+    "expand": ("shape",),
+    "pad": ("before", "after"),
+    "pool2d": ("kernel", "stride", "padding", "output_size"),
+    "range": ("shape", "start", "step"),
+    "reshape": ("shape",),
+    "resize": ("size", "step"),
+    "slice": ("start", "stop", "step"),
+}
 
 
 @dataclass(frozen=True)
@@ -40,10 +51,12 @@ class Layer:
     shape: Shape
     origin: Origin
     name: str = ""
+    follows: frozenset[str] | None = None  # the open sizes that decide its values, if no input's values do
 
 
 @dataclass
 class Graph:
+    scope: Scope
     inputs: list[Layer] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     outputs: list[Layer] = field(default_factory=list)
@@ -55,7 +68,7 @@ class Graph:
     _shared: dict[tuple[Layer, str, str], Layer] = field(default_factory=dict)
 
     @property
-    def batch(self) -> int:
+    def batch(self) -> Any:
         return self.inputs[0].shape[0] if self.inputs[0].shape else 1
 
     def add_input(self, name: str, shape: Shape) -> Layer:
@@ -66,17 +79,25 @@ class Graph:
         self, kind: str, inputs: list[Layer], weights: dict[str, Array | None] | None = None, /, **attrs: Any
     ) -> Layer:
         """Appends a layer. Weights that are None are left out, and equal views of one layer are made once."""
+        attrs = {key: value if key in _FORMULAS.get(kind, ()) else pinned(value) for key, value in attrs.items()}
         shape = result_shape(kind, attrs, [layer.shape for layer in inputs])
-        if len(shape) > MAX_RANK or 0 in shape:
-            raise Unsupported("an empty tensor" if 0 in shape else f"more than {MAX_RANK} axes")
+        if 0 in hint(shape):
+            raise Unsupported("an empty tensor")
+        if len(shape) > MAX_RANK:
+            raise Unsupported(f"more than {MAX_RANK} axes")
         present = {key: np.asarray(value, np.float32) for key, value in (weights or {}).items() if value is not None}
         layer = Layer(kind, inputs, attrs, present, shape, self.origin)
+        if all(source.follows is not None for source in inputs):
+            layer.follows = names_in(attrs).union(*(source.follows or () for source in inputs))
         if kind in VIEW_TYPES:
             shared = self._shared.setdefault((inputs[0], kind, repr(attrs)), layer)
             if shared is not layer:
                 return shared
         self.layers.append(layer)
         return layer
+
+    def witnessed(self) -> dict[str, Layer]:
+        return {self.witnesses[layer][0]: layer for layer in self.layers if layer in self.witnesses}
 
     def prune(self) -> None:
         """Drops the layers that no output needs."""
@@ -85,10 +106,3 @@ class Graph:
             if layer in needed:
                 needed.update(layer.inputs)
         self.layers = [layer for layer in self.layers if layer in needed]
-
-    def shapes_at(self, input_shapes: Iterable[Shape]) -> dict[Layer, Shape]:
-        """Raises ShapeError if the layers don't accept such inputs."""
-        shapes = dict(zip(self.inputs, input_shapes, strict=True))
-        for layer in self.layers:
-            shapes[layer] = result_shape(layer.type, layer.attrs, [shapes[source] for source in layer.inputs])
-        return shapes

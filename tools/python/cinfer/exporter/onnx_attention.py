@@ -5,6 +5,7 @@ import numpy as np
 from . import ops
 from .graph import Array, Graph
 from .ops import binary
+from .sizes import larger
 from .views import Value, View, reshape, swap
 
 
@@ -20,7 +21,7 @@ def _mask(graph: Graph, given: Value | None, visible: Array) -> Value:
     hidden = np.where(visible, 0, -np.inf).astype(np.float32)
     if given is None:
         return hidden
-    short = [0] * (given.ndim - 1) + [visible.shape[-1] - given.shape[-1]]
+    short = [0] * (given.ndim - 1) + [larger(visible.shape[-1] - given.shape[-1], 0)]
     if isinstance(given, View):
         padded = ops.pad(graph, given, [0] * given.ndim, short, "constant", -np.inf)
         return binary(graph, "add", padded, hidden) if hidden.any() else padded
@@ -55,7 +56,11 @@ def attention(
     if past_key is not None and past_value is not None:
         k, v, past = ops.concat(graph, [past_key, k], 2), ops.concat(graph, [past_value, v], 2), past_key.shape[2]
     bounds = (left_window_size, 0 if is_causal else right_window_size)
-    mask = _mask(graph, attn_mask, _visible(q.shape[2], k.shape[2], past, ops.fixed(lengths, "lengths"), *bounds))
+    if max(bounds) < 0 and lengths is None and (attn_mask is None or attn_mask.shape[-1] == k.shape[2]):
+        visible = np.ones((1, 1), bool)
+    else:
+        visible = _visible(int(q.shape[2]), int(k.shape[2]), int(past), ops.fixed(lengths, "lengths"), *bounds)
+    mask = _mask(graph, attn_mask, visible)
 
     # The steps one by one, for the last output and for a cap on the scores. They are pruned if nothing reads them.
     keys, values = (ops.repeat_each(graph, x, 1, q.shape[1] // x.shape[1]) for x in (k, v))

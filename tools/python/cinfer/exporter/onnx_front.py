@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,23 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from .errors import ExportError, MissingOperations, ShapeError, Unsupported
+from . import onnx_sizes, uniform
+from .errors import ExportError, MissingOperations, ShapeError, SizeNeeded, Unsupported, first_line
 from .graph import Array, Graph, Origin
-from .onnx_ops import FLOAT_TYPES, NanTest, operation_for
+from .onnx_ops import FLOAT_TYPES, SIZE_INPUTS, NanTest, operation_for
+from .onnx_sizes import Numbers, elements_of
+from .ops import integers
 from .samples import example_input, recipe_size
 from .shapes import Shape, replaced
-from .tracing import finish, settle
-from .views import View
+from .sizes import Scope, hint, names_in
+from .tracing import BATCH, finish, settle
+from .views import View, sizes_behind
 
-FIRST_OPSET = 9
+FIRST_OPSET = 7
 # Stands for the result of a missing operation, and for all that follows from it.
 _UNKNOWN = object()
+_POINTWISE = """Abs Add And Cast Ceil Cos Div Equal Exp Floor Greater GreaterOrEqual Less LessOrEqual Log Mod Mul
+    Neg Not Or Pow Reciprocal Sigmoid Sin Sqrt Sub Where Xor"""
 
 
 def _load(path: Path) -> onnx.ModelProto:
@@ -39,6 +45,48 @@ def _load(path: Path) -> onnx.ModelProto:
     if not model.graph.output:
         raise ExportError(f"{path} holds no ONNX graph")
     return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """A branch or a loop also reads names from around it."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _names_read(inner)
+        yield from (value.name for value in attribute.g.output)
+
+
+def _in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Each after those that it reads. Some converters append a node that belongs at the start."""
+    makers, seen = {name: index for index, node in enumerate(nodes) for name in node.output if name}, set()
+    stack = [(index, False) for index in reversed(range(len(nodes)))]
+    while stack:
+        index, ready = stack.pop()
+        if ready:
+            yield nodes[index]
+        elif index not in seen:
+            seen.add(index)
+            stack += [(index, True), *((makers[name], False) for name in _names_read(nodes[index]) if name in makers)]
+
+
+def _size_names(inputs: Sequence[onnx.ValueInfoProto], examples: Sequence[Array]) -> list[list[str | None]]:
+    """Inputs share a name unless their examples, or the file's own names, tell their sizes apart."""
+    result = []
+    meanings: dict[str, tuple[int, str]] = {}
+    for index, (value, example) in enumerate(zip(inputs, examples, strict=True)):
+        dims = value.type.tensor_type.shape.dim
+        known = _declared_shape(value) if value.type.tensor_type.HasField("shape") else [None] * example.ndim
+        usual = [BATCH, *(f"size{axis}" for axis in range(1, example.ndim))]
+        if example.ndim == 4:
+            first = 1 if known[1] is None and (known[3] or 5) <= 4 else 2
+            usual[first : first + 2] = ["height", "width"]
+        names: list[str | None] = []
+        for axis, (name, size) in enumerate(zip(usual, example.shape, strict=False)):
+            meaning = size, dims[axis].dim_param if axis and dims else ""
+            shared = known[axis] or meanings.setdefault(name, meaning) == meaning
+            names.append(None if known[axis] else name if shared else f"{name}_{index}")
+        result.append(names)
+    return result
 
 
 def _declared_shape(value: onnx.ValueInfoProto) -> list[int | None]:
@@ -78,35 +126,42 @@ class OnnxFrontEnd:
             for index, value in enumerate(self.inputs)
         ]
         self.half = any(values.dtype == np.float16 for values in self.constants.values())
-        declared = [_declared_shape(value) for value in self.inputs]
-        self.open_batch = [shape[:1] == [None] for shape in declared]
-        self.open_size = [shape[2:] == [None, None] for shape in declared]
-        # If the file fixes the batch at 1 and we don't: the shape of each of its tensors at that batch.
-        self.single: dict[str, Shape] = {}
+        self.size_names = _size_names(self.inputs, self.examples)
+        self.by_rows = False  # the file takes a batch of 1, so each row of a larger one is a run of its own
 
     def with_open_batch(self) -> OnnxFrontEnd | None:
         """A front end that takes any batch, if the file takes only 1."""
-        if any(self.open_batch) or any(example.ndim < 2 or len(example) != 1 for example in self.examples):
+        if any(x.ndim < 2 or len(x) != 1 or names[0] for x, names in zip(self.examples, self.size_names, strict=True)):
             return None
-        converter = _Converter(self)
-        converter.convert([example.shape for example in self.examples])
         opened = copy.copy(self)
-        opened.open_batch = [True] * len(self.inputs)
-        opened.single = {name: x.shape for name, x in converter.values.items() if isinstance(x, View)}
+        opened.size_names, opened.by_rows = [[BATCH, *names[1:]] for names in self.size_names], True
         return opened
 
-    def trace(self, shapes: Sequence[Shape]) -> Graph:
-        return _Converter(self).convert(shapes)
+    def trace(self, scope: Scope, shapes: Sequence[Shape]) -> Graph:
+        if not self.by_rows or BATCH not in scope.hints:
+            return _Converter(self, scope, {}).convert(shapes)
+        one = _Converter(self, scope, {})
+        one.convert([(1, *shape[1:]) for shape in shapes])
+        single = {name: x.shape for name, x in one.values.items() if isinstance(x, View)}
+        try:
+            graph = _Converter(self, scope, single).convert(shapes)
+            stacked = [replaced(x.shape or (1,), 0, graph.batch * (x.shape or (1,))[0]) for x in one.graph.outputs]
+            if stacked == [x.shape for x in graph.outputs] and BATCH not in names_in(list(scope.conditions)):
+                return graph
+        except ExportError:
+            pass
+        raise SizeNeeded(frozenset([BATCH]), f"it is 1 in {self.path}")
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self._evaluate(self.model, inputs, [value.name for value in self.model.graph.output])
 
-    def observe(self, inputs: Sequence[Array], names: Collection[str]) -> Iterator[tuple[str, Array]]:
+    def observe(self, inputs: Sequence[Array], names: Collection[str], see: Callable[[str, Array], None]) -> None:
         exposed = copy.deepcopy(self.model)
         visible = [name for node in exposed.graph.node for name in node.output if name in names]
         hidden = set(visible) - {value.name for value in exposed.graph.output}
         exposed.graph.output.extend(map(helper.make_empty_tensor_value_info, hidden))
-        return zip(visible, self._evaluate(exposed, inputs, visible) if visible else [], strict=True)
+        for name, values in zip(visible, self._evaluate(exposed, inputs, visible) if visible else [], strict=True):
+            see(name, values)
 
     def _evaluate(self, model: onnx.ModelProto, inputs: Sequence[Array], names: list[str]) -> list[Array]:
         import onnxruntime
@@ -118,11 +173,11 @@ class OnnxFrontEnd:
         feeds = {name: x.astype(kind) for (name, kind), x in zip(types.items(), inputs, strict=True)}
         try:
             session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-            if not self.single:
+            if not self.by_rows:
                 return [x.astype(np.float32) for x in session.run(names, feeds)]
             rows = [session.run(names, {k: x[i : i + 1] for k, x in feeds.items()}) for i in range(len(inputs[0]))]
         except Exception as error:  # its errors have no common base
-            raise ExportError(f"ONNX Runtime can't run {self.path}: {error}") from error
+            raise ExportError(f"ONNX Runtime can't run {self.path}: {first_line(error)}") from error
         return [np.concatenate([*map(np.atleast_1d, parts)], dtype=np.float32) for parts in zip(*rows, strict=True)]
 
 
@@ -149,6 +204,7 @@ def _origin(node: onnx.NodeProto) -> Origin:
 def _batch_axis_after_reshape(single: Shape, batched: Shape, target: Shape) -> int:
     """Guesses which axis of a reshape holds the batch, from its input at a batch of 1 and at a larger one."""
     axis = next(axis for axis, (a, b) in enumerate(zip(single, batched, strict=True)) if a != b)
+    single, target = hint((single, target))
     outside = prod(single[:axis])
     starts = [prod(target[:index]) for index in range(len(target))]
     for start in (outside, outside * single[axis]):
@@ -161,16 +217,17 @@ def _batch_axis_after_reshape(single: Shape, batched: Shape, target: Shape) -> i
 class _Converter:
     """Walks the nodes. Those with constant inputs are run by ONNX's own evaluator; the others become layers."""
 
-    def __init__(self, source: OnnxFrontEnd) -> None:
-        self.source = source
-        self.graph = Graph()
+    def __init__(self, source: OnnxFrontEnd, scope: Scope, single: Mapping[str, Shape]) -> None:
+        self.source, self.graph = source, Graph(scope)
+        self.single = single  # if the file fixes the batch at 1 and we don't: each tensor's shape at that batch
+        self.types: dict[str, np.dtype[Any]] = {}  # of the layers that stand for integers or truths
         self.missing = MissingOperations()
         self.values: dict[str, Any] = {"": None, **source.constants}
 
     def convert(self, shapes: Sequence[Shape]) -> Graph:
         for value, shape in zip(self.source.inputs, shapes, strict=True):
             self.values[value.name] = View.of(self.graph.add_input(value.name, shape))
-        outputs = self._walk(self.source.model.graph)
+        outputs = [self._as_data(x) for x in self._walk(self.source.model.graph)]
         if any(isinstance(output, NanTest) for output in outputs):
             self.missing.add("IsNaN", Unsupported(), "")
         self.missing.report()
@@ -182,17 +239,22 @@ class _Converter:
         return [self.values[name] for name in names]
 
     def _walk(self, graph: onnx.GraphProto) -> list[Any]:
-        for node in graph.node:
+        for node in _in_order(graph.node):
             origin = self.graph.origin = _origin(node)
+            self.graph.scope.place = f'{node.op_type} "{node.name or node.output[0]}"'
+            args = self._read(node.input)
             try:
-                results = self._evaluate(node, self._read(node.input))
+                results = self._evaluate(node, args)
                 if any(node.output[len(results) :]):
                     raise Unsupported("index outputs" if node.op_type == "MaxPool" else "training mode")
             except Unsupported as error:
-                self.missing.add(".".join(filter(None, (node.domain, node.op_type))), error, origin.module)
+                sizes = sizes_behind([list(x.elements.flat) if isinstance(x, Numbers) else x for x in args])
+                self.missing.add(".".join(filter(None, (node.domain, node.op_type))), error, origin.module, sizes)
                 results = [_UNKNOWN] * len(node.output)
-            except (ValueError, IndexError, ShapeError) as error:
-                raise ShapeError(f'{node.op_type} "{origin.module}" doesn\'t fit its inputs: {error}') from error
+            except (ValueError, IndexError, ArithmeticError, ShapeError) as error:
+                raise ShapeError(
+                    f'{node.op_type} "{origin.module}" doesn\'t fit its inputs: {first_line(error)}'
+                ) from error
             for name, result in zip(node.output, results, strict=False):
                 if name:
                     self.values[name] = settle(self.graph, result, name)
@@ -212,14 +274,19 @@ class _Converter:
             return self._fold(node, args)
         if any(x is _UNKNOWN for x in args) and node.op_type == "If":
             return [_UNKNOWN] * len(node.output)
+        if not any(x is _UNKNOWN for x in args) and (results := self._from_sizes(node, args, attrs)) is not None:
+            return results
         operation = operation_for(node.op_type, self.source.opset)
         if any(x is _UNKNOWN for x in args):
             return [_UNKNOWN] * len(node.output)
+        self._follow_type(node, args, attrs)
+        wanted = SIZE_INPUTS.get(node.op_type, ())
+        args = [elements_of(x) if index in wanted else self._as_data(x) for index, x in enumerate(args)]
         if any(isinstance(x, NanTest) for x in args) and node.op_type != "Where":
             raise Unsupported("on the result of IsNaN")
         if node.op_type == "Split" and not any(x is not None for x in args[1:]) and "split" not in attrs:
             attrs["num_outputs"] = len(node.output)
-        if node.output[0] in self.source.single and self.graph.batch > 1:
+        if node.output[0] in self.single:
             args = self._rebatched(node, args)
         try:
             inspect.signature(operation).bind(self.graph, *args, **attrs)
@@ -227,6 +294,50 @@ class _Converter:
             raise Unsupported(str(error)) from None
         results = operation(self.graph, *args, **attrs)
         return results if isinstance(results, list) else [results]
+
+    def _as_data(self, x: Any) -> Any:
+        return x.as_layers(self.graph) if isinstance(x, Numbers) else x
+
+    def _type(self, name: str, x: Any) -> np.dtype[Any]:
+        return self.types.get(name, np.dtype(np.float32)) if isinstance(x, View | NanTest) else x.dtype
+
+    def _from_sizes(self, node: onnx.NodeProto, args: list[Any], attrs: dict[str, Any]) -> list[Any] | None:
+        """The results that need no layers, of a node whose inputs are constant but for the open sizes."""
+        name = node.op_type
+        if name in ("Shape", "Size"):
+            shape = elements_of(args[0]).shape
+            return [onnx_sizes.numbers(prod(shape) if name == "Size" else shape[attrs.get("start") : attrs.get("end")])]
+        if name == "CastLike" and not isinstance(args[0], View):
+            args = [args[0], np.zeros((), self._type(node.input[1], args[1]))]
+            if not isinstance(args[0], Numbers):
+                return [args[0].astype(args[1].dtype)]
+        if all(x is None or isinstance(x, np.ndarray | Numbers) for x in args):
+            return onnx_sizes.evaluate(name, args, attrs, lambda constants: self._fold(node, constants))
+        if not all(isinstance(x, np.ndarray | View) for x in args) or name not in (*_POINTWISE.split(), "CumSum"):
+            return None
+
+        def run(cores: list[Array]) -> Array:
+            typed = [core.astype(self._type(*given)) for core, *given in zip(cores, node.input, args, strict=True)]
+            self.types[node.output[0]] = (result := self._fold(node, typed)[0]).dtype
+            return result
+
+        touched = integers(args[1]) if name == "CumSum" else None
+        return None if (result := uniform.fold(self.graph, args, touched, run)) is None else [result]
+
+    def _follow_type(self, node: onnx.NodeProto, args: list[Any], attrs: dict[str, Any]) -> None:
+        """Layers compute in floats, which do only some things as integers would."""
+        if node.op_type == "ConstantOfShape":
+            dtype = attrs.get("value", np.float32(0)).dtype
+        elif node.op_type == "CastLike":
+            dtype = self._type(node.input[1], args[1])
+        elif node.op_type == "Cast":
+            dtype = helper.tensor_dtype_to_np_dtype(attrs["to"])
+        else:
+            dtype = self._type(node.input[node.op_type == "Where"], args[node.op_type == "Where"])
+        if dtype.kind != "f":
+            if node.op_type in ("Div", "Pow", "ReduceMean", "Cast", "CastLike"):
+                raise Unsupported(f"to {dtype}")
+            self.types |= dict.fromkeys(node.output, dtype)
 
     def _fold(self, node: onnx.NodeProto, args: list[Any]) -> list[Any]:
         if node.op_type == "Identity":
@@ -239,17 +350,19 @@ class _Converter:
         except NotImplementedError:
             raise Unsupported from None
         except (RuntimeError, TypeError) as error:
-            raise ShapeError(str(error.__cause__ or error)) from error
+            raise ShapeError(first_line(error.__cause__ or error)) from error
         return [x if isinstance(x, list) else np.asarray(x) for x in results]
 
     def _rebatched(self, node: onnx.NodeProto, args: list[Any]) -> list[Any]:
         """Puts the batch into those constants in which the file has written it as 1."""
-        single, batch = self.source.single[node.output[0]], self.graph.batch
-        if node.op_type == "Reshape" and args[0].shape != (before := self.source.single[node.input[0]]):
+        single, batch = self.single[node.output[0]], self.graph.batch
+        if node.op_type == "Reshape" and args[0].shape != (before := self.single[node.input[0]]):
             axis = _batch_axis_after_reshape(before, args[0].shape, single)
-            return [args[0], np.array(replaced(single, axis, single[axis] * batch))]
+            return [args[0], np.array(replaced(single, axis, single[axis] * batch), object)]
         if node.op_type == "Concat" and all(len(x) == 1 for x in args if isinstance(x, np.ndarray)):
-            return [np.broadcast_to(x, (batch, *x.shape[1:])) if isinstance(x, np.ndarray) else x for x in args]
+            return [
+                uniform.repeated(self.graph, x, (batch, *x.shape[1:])) if isinstance(x, np.ndarray) else x for x in args
+            ]
         if node.op_type == "Resize" and len(args) == 4 and args[3] is not None and len(args[3]) == args[0].ndim:
-            return [*args[:3], np.array([args[0].shape[0], *args[3][1:]])]
+            return [*args[:3], np.array([args[0].shape[0], *args[3][1:]], object)]
         return args

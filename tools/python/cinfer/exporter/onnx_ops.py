@@ -17,7 +17,9 @@ from . import ops, views
 from .errors import Unsupported
 from .graph import Graph
 from .onnx_attention import attention
+from .onnx_sizes import box_of
 from .ops import activation, binary, fixed, integers
+from .sizes import equal, larger, pinned, smaller
 from .views import Value, View, reshape, take
 
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
@@ -61,7 +63,15 @@ def _cast_like(graph: Graph, x: Value, like: Value, **_: Any) -> Value:
 def _dropout(graph: Graph, x: Value, ratio: Any = 0.5, training_mode: Any = False, seed: int = 0) -> list[Value]:
     if fixed(training_mode, "the mode") and (ratio is None or fixed(ratio, "the ratio")):
         raise Unsupported("training mode")
-    return [x, np.ones(x.shape, bool)]
+    return [x, ops.expand(graph, np.ones((), bool), x.shape)]
+
+
+def _image_scaler(graph: Graph, x: Value, bias: Any = 0, scale: float = 1) -> Value:
+    return binary(graph, "add", ops.scaled(graph, x, scale), np.reshape(bias, (-1, 1, 1)))
+
+
+def _filled(graph: Graph, shape: Value, value: Any = 0) -> Value:
+    return ops.expand(graph, np.asarray(value).reshape(()), integers(shape))
 
 
 def _gemm(
@@ -76,10 +86,20 @@ def _gemm(
 
 
 def _batch_norm(
-    graph: Graph, x: Value, *statistics: Value, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+    graph: Graph,
+    x: Value,
+    *statistics: Value,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+    spatial: int = 1,
 ) -> Value:
     if training_mode:
         raise Unsupported("training mode")
+    if not spatial and statistics[0].ndim > 1:  # before opset 9, each position could have its own statistics
+        weight, bias, mean, variance = (fixed(values, "a statistic") for values in statistics)
+        scale = weight / np.sqrt(variance + epsilon)
+        return binary(graph, "add", binary(graph, "mul", x, scale), bias - mean * scale)
     names = ("weight", "bias", "running_mean", "running_var")
     return ops.batch_norm(graph, x, epsilon, **dict(zip(names, statistics, strict=True)))
 
@@ -138,35 +158,47 @@ def _old_softmax(log: bool, graph: Graph, x: Value, axis: int = 1) -> Value:
 
 
 def _reshape(graph: Graph, x: Value, shape: Value, allowzero: int = 0) -> Value:
-    return reshape(graph, x, [size if size or allowzero else x.shape[i] for i, size in enumerate(integers(shape))])
+    return reshape(
+        graph, x, [x.shape[i] if not allowzero and equal(n, 0) else n for i, n in enumerate(integers(shape))]
+    )
 
 
 def _slice(graph: Graph, x: Value, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Value:
     starts, ends = integers(starts), integers(ends)
     axes, steps = integers(axes) or range(len(starts)), integers(steps) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        x = take(graph, x, axis, slice(max(start, -x.shape[axis]), end, step))
+        x = take(graph, x, axis, slice(start if step > 0 else larger(start, -x.shape[axis]), end, step))
     return x
 
 
 def _split(graph: Graph, x: Value, split: Any = None, axis: int = 0, num_outputs: int = 1) -> list[Value]:
-    return ops.split(graph, x, axis, integers(split) or -(-x.shape[axis] // num_outputs))
+    each = -(-x.shape[axis] // num_outputs)
+    return ops.split(
+        graph, x, axis, integers(split) or [*[each] * (num_outputs - 1), x.shape[axis] - each * (num_outputs - 1)]
+    )
 
 
 def _pad(graph: Graph, x: Value, pads: Any, value: Any = None, axes: Any = None, mode: str = "constant") -> Value:
-    sides = np.zeros((2, x.ndim), int)
-    sides[:, integers(axes) or slice(None)] = np.reshape(integers(pads), (2, -1))
+    sides = np.zeros((2, x.ndim), object)
+    sides[:, integers(axes) or slice(None)] = np.array(integers(pads), object).reshape(2, -1)
     filler = 0 if value is None else np.asarray(fixed(value, "a value")).item()
-    return ops.pad(graph, x, sides[0].tolist(), sides[1].tolist(), mode, filler)
+    cuts, additions = (np.frompyfunc(limit, 2, 1)(sides, 0).tolist() for limit in (smaller, larger))
+    return ops.pad(graph, ops.pad(graph, x, cuts[0], cuts[1], mode), additions[0], additions[1], mode, filler)
 
 
 def _scatter(graph: Graph, x: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
     """Only as PyTorch writes an assignment to a slice."""
-    places = fixed(indices, "indices").reshape(-1, indices.shape[-1]) % x.shape[: indices.shape[-1]]
-    box = (places[-1] - places[0] + 1).clip(0).tolist()
-    if reduction != "none" or not np.array_equal(places - places[0], np.argwhere(np.ones(box))):
+    if isinstance(indices, View):
+        corner, box = box_of(graph, indices)
+    else:
+        places = indices.reshape(-1, indices.shape[-1])
+        places = places % pinned(x.shape[: places.shape[1]]) if (places < 0).any() else places
+        corner, box = places[0].tolist(), (places[-1] - places[0] + 1).clip(0).tolist()
+        if not np.array_equal(places - places[0], np.argwhere(np.ones(box))):
+            raise Unsupported("other than an assignment to a slice")
+    if reduction != "none":
         raise Unsupported("other than an assignment to a slice")
-    return ops.overwritten(graph, x, places[0].tolist(), reshape(graph, updates, (*box, *x.shape[len(box) :])))
+    return ops.overwritten(graph, x, corner, reshape(graph, updates, (*box, *x.shape[len(box) :])))
 
 
 def _depth_to_space(graph: Graph, x: Value, blocksize: int, mode: str = "DCR") -> Value:
@@ -196,6 +228,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_fold_inputs, name.lower()) for name in ("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max")},
     "Sum": partial(_fold_inputs, "add"),
     "Mean": lambda g, *inputs: ops.scaled(g, _fold_inputs("add", g, *inputs), 1 / len(inputs)),
+    "Affine": lambda g, x, alpha=1, beta=0: binary(g, "add", ops.scaled(g, x, alpha), beta),
+    "ImageScaler": _image_scaler,
     "IsNaN": lambda g, x: NanTest(x),
     "Where": _where,
     # Products and windows.
@@ -234,8 +268,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Dropout": _dropout,
     "Cast": _cast,
     "CastLike": _cast_like,
-    "Shape": lambda g, x, start=0, end=None: np.array(x.shape[start:end], np.int64),
-    "Size": lambda g, x: np.array(prod(x.shape), np.int64),
     "Reshape": _reshape,
     "Flatten": lambda g, x, axis=1: reshape(g, x, (prod(x.shape[:axis]), -1)),
     "Squeeze": lambda g, x, axes=None: views.squeeze(g, x, integers(axes) or None),
@@ -253,6 +285,20 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "SpaceToDepth": lambda g, x, blocksize, mode="DCR": ops.space_to_depth(g, x, blocksize, mode == "CRD"),
 }
 
+# Operators whose inputs must all be constants or sizes.
+_FROM_SIZES: dict[str, Callable[..., Any]] = {
+    "ConstantOfShape": _filled,
+    "Range": lambda g, *ends: ops.count_up(g, *(fixed(x, "an end").item() for x in ends)),
+}
+# The inputs that an operator takes as formulas, where they depend on open sizes.
+SIZE_INPUTS = {
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "Split", "Gather", "Pad", "Upsample"), (1,)),
+    "ConstantOfShape": (0,),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+}
+
 # Operators whose meaning changed: the opset that changed it, and what they meant before.
 _EARLIER: dict[str, tuple[int, Callable[..., Any]]] = {
     "Softmax": (13, partial(_old_softmax, False)),
@@ -262,6 +308,8 @@ _EARLIER: dict[str, tuple[int, Callable[..., Any]]] = {
 
 
 def operation_for(name: str, opset: int) -> Callable[..., Any]:
+    if name in _FROM_SIZES:
+        return _FROM_SIZES[name]
     if name not in OPERATIONS:
         raise Unsupported
     return _EARLIER[name][1] if name in _EARLIER and opset < _EARLIER[name][0] else OPERATIONS[name]

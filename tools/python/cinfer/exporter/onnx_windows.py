@@ -1,7 +1,7 @@
 """ONNX's convolutions, pools and resizes."""
 
 from collections.abc import Sequence
-from math import prod
+from math import log2, prod
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from . import ops
 from .errors import Unsupported
 from .graph import Graph
+from .shapes import scaled_size
+from .sizes import equal, pinned
 from .views import Value, move, reshape
 
 Sizes = Sequence[int]
@@ -88,12 +90,20 @@ def _resize_axes(graph: Graph, x: Value, wanted: dict[int, Any], by_size: bool, 
     unchanged = list(x.shape) if by_size else [1] * x.ndim
     target: list[Any] = [wanted.get(axis, same) for axis, same in enumerate(unchanged)]
     changed = [axis for axis in range(x.ndim) if target[axis] != unchanged[axis]]
+    if len(changed) > 2:
+        changed = [axis for axis in changed if axis >= x.ndim - 2 or not equal(target[axis], unchanged[axis])]
     if len(changed) > 2 or x.ndim < 2:
         raise Unsupported(f"{len(changed)}-D")
     axes = sorted([*changed, *(axis for axis in reversed(range(x.ndim)) if axis not in changed)][:2])
     image = move(x, axes, [-2, -1])
     leading, pair = image.shape[:-2], [target[axis] for axis in axes]
     image = reshape(graph, image, (prod(leading[:1]), -1, *image.shape[-2:]))
+    if not by_size and all(
+        equal(scaled_size(size, scale), size) for size, scale in zip(image.shape[2:], pair, strict=True)
+    ):
+        return x  # ONNX Runtime copies a tensor that keeps its shape
+    if attrs["mode"] == "nearest" and (by_size or not all(log2(scale).is_integer() for scale in pair)):
+        attrs["divide"] = True
     resized = ops.resize(graph, image, pair if by_size else None, pair, **attrs)
     return move(reshape(graph, resized, (*leading, *resized.shape[2:])), [-2, -1], axes)
 
@@ -115,15 +125,16 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
     coordinates = coordinate_transformation_mode
-    if antialias or coordinates.startswith("tf_"):
+    if antialias or coordinates == "tf_crop_and_resize":
         raise Unsupported("antialias" if antialias else coordinates)
     axes = [axis % x.ndim for axis in axes or range(x.ndim)]
     target: list[Any] = ops.integers(sizes)
     by_size = bool(target)
     if not by_size:
-        target = ops.fixed(scales, "scales").tolist()
+        target = pinned(np.ravel(ops.fixed(scales, "scales")).tolist())
     elif keep_aspect_ratio_policy != "stretch":
-        current = np.array(x.shape)[axes]
+        current = np.array(pinned([x.shape[axis] for axis in axes]))
+        target = pinned(target)
         scale = (np.min if keep_aspect_ratio_policy == "not_larger" else np.max)(target / current)
         target = (current * scale + 0.5).astype(int).tolist()
         if not np.allclose(target / current, scale) and mode != "nearest":
@@ -138,5 +149,9 @@ def resize(
 
 
 def upsample(graph: Graph, x: Value, scales: Value, mode: str = "nearest") -> Value:
-    """Also Resize before opset 11."""
-    return resize(graph, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    """Also Resize before opset 11. Where that shrinks, ONNX Runtime rounds up."""
+    shrinks = [scale < 1 for scale in np.ravel(ops.fixed(scales, "scales")) if scale != 1]
+    if mode == "nearest" and any(shrinks) and not all(shrinks):
+        raise Unsupported("one side that grows and one that shrinks")
+    options: Any = {"mode": mode.replace("bilinear", "linear"), "nearest_mode": "ceil" if any(shrinks) else "floor"}
+    return resize(graph, x, None, scales, coordinate_transformation_mode="asymmetric", **options)

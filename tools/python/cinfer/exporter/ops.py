@@ -1,16 +1,19 @@
 """The operations that both front ends share, each written in terms of cinfer's layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from math import prod
+from itertools import accumulate, zip_longest
+from math import ceil, prod
 from typing import Any
 
 import numpy as np
 
 from .errors import ShapeError, Unsupported
 from .graph import Array, Graph
-from .shapes import broadcast, replaced
-from .views import Value, View, along_rows, layer_of, move, permute, reshape, squeeze, swap, take, unsqueeze
+from .shapes import broadcast, replaced, slice_ends
+from .sizes import Dim, Formula, Number, equal, hint, larger, names_in, quotient, smaller
+from .uniform import plain, repeated
+from .views import Value, View, along_rows, layer_of, move, permute, reshape, squeeze, stand_in, swap, take, unsqueeze
 
 
 def apply(graph: Graph, kind: str, x: Value, weights: dict[str, Array | None] | None = None, /, **attrs: Any) -> View:
@@ -24,8 +27,22 @@ def fixed(x: Any, what: str) -> Any:
     return x
 
 
-def integers(x: Value | Sequence[int] | None) -> list[int]:
-    return [] if x is None else [int(n) for n in np.ravel(fixed(x, "sizes or axes"))]
+def integers(x: Value | Sequence[int] | None) -> list[Dim]:
+    return [] if x is None else [n if isinstance(n, Formula) else int(n) for n in np.ravel(fixed(x, "sizes or axes"))]
+
+
+def operand(graph: Graph, x: Value | Number) -> Value:
+    if isinstance(x, Formula):
+        return View.of(graph.emit("range", [], shape=[], start=x, step=0))
+    return x if isinstance(x, View) else np.asarray(x, np.float32)
+
+
+def count_up(graph: Graph, start: Number, stop: Number, step: Number) -> Value:
+    count = ceil((stop - start) / step) if any(isinstance(x, float) for x in hint([start, stop, step])) else None
+    count = -((start - stop) // step) if count is None else count
+    if hint(count) <= 0 and count <= 0:
+        return stand_in((0,))
+    return View.of(graph.emit("range", [], shape=[count], start=start, step=step))
 
 
 def _vector(x: Value | None, what: str) -> Array | None:
@@ -41,34 +58,45 @@ def activation(graph: Graph, x: Value, function: str, **attrs: float) -> Value:
     return View(graph.emit("activation", [x.base], function=function, **attrs), x.sizes, x.axes)
 
 
+def _aligned(*shapes: Sequence[Dim]) -> Iterator[tuple[Dim, ...]]:
+    return zip_longest(*map(reversed, shapes), fillvalue=1)
+
+
 def binary(graph: Graph, kind: str, a: Value | float, b: Value | float) -> Value:
-    operands = [x if isinstance(x, View) else np.asarray(x, np.float32) for x in (a, b)]
+    operands = [operand(graph, x) for x in (a, b)]
+    shape = broadcast(*(x.shape for x in operands))
+    for side in (0, 1):
+        bare = plain(operands[side])
+        if all(a != 1 or b != 1 or size == 1 for size, a, b in _aligned(shape, bare.shape, operands[1 - side].shape)):
+            operands[side] = bare
     views = [x for x in operands if isinstance(x, View)]
     alike = all(x.arranged_as(views[0]) if isinstance(x, View) else x.size == 1 for x in operands)
-    if views and alike and broadcast(*(x.shape for x in operands)) == views[0].shape:
+    if views and alike and shape == views[0].shape:
         bases = [x.base if isinstance(x, View) else layer_of(graph, x.reshape(())) for x in operands]
         return replace(views[0], base=graph.emit(kind, bases), origin=None)
     return View.of(graph.emit(kind, [layer_of(graph, x) for x in operands]))
 
 
-def scaled(graph: Graph, x: Value, factor: float) -> Value:
+def scaled(graph: Graph, x: Value, factor: Number) -> Value:
     if factor == 1:
         return x
-    return binary(graph, "mul", x, factor) if isinstance(x, View) else x * np.float32(factor)
+    if isinstance(x, View | Formula) or isinstance(factor, Formula):
+        return binary(graph, "mul", x, factor)
+    return x * np.float32(factor)
 
 
 def clip(graph: Graph, x: Value, low: Value | float | None, high: Value | float | None) -> Value:
-    if any(isinstance(bound, View) or np.size(bound) > 1 for bound in (low, high) if bound is not None):
+    if any(isinstance(bound, View | Formula) or np.size(bound) > 1 for bound in (low, high) if bound is not None):
         x = x if low is None else binary(graph, "max", x, low)
         return x if high is None else binary(graph, "min", x, high)
     limit = float(np.finfo(np.float32).max)
     given = {key: float(np.asarray(bound).item()) for key, bound in (("min", low), ("max", high)) if bound is not None}
-    bounds = {key: bound for key, bound in given.items() if abs(bound) < limit}
-    if bounds.get("min", -limit) > bounds.get("max", limit):
-        bounds["min"] = bounds["max"]
-    if bounds in ({"min": 0}, {"min": 0, "max": 6}):
-        return activation(graph, x, "relu6" if "max" in bounds else "relu")
-    return activation(graph, x, "clip", **bounds) if bounds else x
+    ends = {key: bound for key, bound in given.items() if abs(bound) < limit}
+    if ends.get("min", -limit) > ends.get("max", limit):
+        ends["min"] = ends["max"]
+    if ends in ({"min": 0}, {"min": 0, "max": 6}):
+        return activation(graph, x, "relu6" if "max" in ends else "relu")
+    return activation(graph, x, "clip", **ends) if ends else x
 
 
 def prelu(graph: Graph, x: Value, slope: Value) -> Value:
@@ -84,17 +112,19 @@ def prelu(graph: Graph, x: Value, slope: Value) -> Value:
 
 def where(graph: Graph, condition: Value, a: Value, b: Value) -> Value:
     """Chooses by a constant mask. The side that isn't chosen must be finite if it depends on the input."""
-    mask = fixed(condition, "a condition").astype(bool)
-    shape = broadcast(mask.shape, a.shape, b.shape)
+    mask = fixed(plain(condition), "a condition").astype(bool)
+    a, b = operand(graph, a), operand(graph, b)
+    shape = broadcast(condition.shape, a.shape, b.shape)
     if mask.all() or not mask.any():
         return expand(graph, a if mask.all() else b, shape)
+    a, b = plain(a), plain(b)
     if not isinstance(a, View):
         a, b, mask = b, a, ~mask
     if isinstance(b, View):
-        return binary(graph, "add", binary(graph, "mul", a, mask), binary(graph, "mul", b, ~mask))
+        return expand(graph, binary(graph, "add", binary(graph, "mul", a, mask), binary(graph, "mul", b, ~mask)), shape)
     # Adding a huge value hides a finite one as well as replacing it does, and attention takes that as its mask.
     kept = a if (np.abs(b) > 1e30).all() else binary(graph, "mul", a, mask)
-    return binary(graph, "add", kept, np.where(mask, 0, b))
+    return expand(graph, binary(graph, "add", kept, np.where(mask, 0, b)), shape)
 
 
 # ---------------------------------------------------------------- windows
@@ -125,6 +155,8 @@ def conv(graph: Graph, x: Value, weight: Value, bias: Value | None, groups: int,
     kernels = fixed(weight, "a kernel")
     weights = {"weight": kernels[:, :, None] if kernels.ndim == 3 else kernels, "bias": _vector(bias, "a bias")}
     kind, channels = "conv2d", kernels.shape[0]
+    if not equal(x.shape[1], kernels.shape[0] if "output_padding" in attrs else kernels.shape[1] * groups):
+        raise ShapeError(f"{list(hint(x.shape))} doesn't fit a kernel of {list(kernels.shape)}")
     if "output_padding" in attrs:
         kind, channels = "conv_transpose2d", kernels.shape[1] * groups
         attrs["output_padding"] = _pair(attrs["output_padding"], 0)
@@ -132,6 +164,9 @@ def conv(graph: Graph, x: Value, weight: Value, bias: Value | None, groups: int,
 
 
 def pool(graph: Graph, x: Value, mode: str, **attrs: Any) -> Value:
+    whole = attrs["kernel"] == _pair(x.shape[2:], 1) and attrs["dilation"] == [1, 1]
+    if whole and not any(attrs["padding"]) and "same" not in attrs:
+        return adaptive_pool(graph, x, mode, [1, 1])
     return _as_image(graph, x, lambda x: apply(graph, "pool2d", x, mode=mode, **attrs))
 
 
@@ -144,19 +179,27 @@ def resize(graph: Graph, x: Value, size: Sequence[int] | None, scale: Sequence[f
     return _as_image(graph, x, lambda x: apply(graph, "resize", x, **target, **attrs))
 
 
-def pad(graph: Graph, x: Value, before: Sequence[int], after: Sequence[int], mode: str, value: float = 0) -> Value:
-    """A negative amount crops."""
-    for axis, (first, last) in enumerate(zip(before, after, strict=True)):
-        x = take(graph, x, axis, slice(max(-first, 0), min(last, 0) or None))
-    before, after = [max(size, 0) for size in before], [max(size, 0) for size in after]
-    if not any(before + after):
+def pad(graph: Graph, x: Value, before: Sequence[Dim], after: Sequence[Dim], mode: str, value: float = 0) -> Value:
+    """A negative amount crops. As in PyTorch, a reflection or an edge is that of the uncropped tensor."""
+
+    def cropped(x: Value) -> Value:
+        for axis, (first, last) in enumerate(zip(before, after, strict=True)):
+            cut = smaller(last, 0)
+            x = take(graph, x, axis, slice(larger(-first, 0), x.shape[axis] + cut if names_in(cut) else cut or None))
         return x
-    value = float(np.clip(value, np.finfo(np.float32).min, np.finfo(np.float32).max))
-    return apply(graph, "pad", x, before=before, after=after, mode=mode, value=value)
+
+    added = [[larger(size, 0) for size in side] for side in (before, after)]
+    if crops_first := mode in ("constant", "wrap"):
+        x = cropped(x)
+    if any(added[0] + added[1]):
+        x = apply(graph, "pad", x, before=added[0], after=added[1], mode=mode, value=float(value))
+    return x if crops_first else cropped(x)
 
 
 def space_to_depth(graph: Graph, x: Value, factor: int, channels_first: bool) -> Value:
     batch, channels, height, width = x.shape
+    if not equal(height % factor, 0) or not equal(width % factor, 0):
+        raise ShapeError(f"the sides of {list(hint(x.shape))} aren't multiples of {factor}")
     blocks = reshape(graph, x, (batch, channels, height // factor, factor, width // factor, factor))
     order = (0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4)
     return reshape(graph, permute(blocks, order), (batch, -1, height // factor, width // factor))
@@ -169,8 +212,8 @@ def dense(graph: Graph, x: Value, weight: Value, bias: Value | None) -> Value:
     if isinstance(weight, View) or isinstance(bias, View) or weight.ndim != 2:
         product = matmul(graph, x, swap(weight, 0, -1))
         return product if bias is None else binary(graph, "add", product, bias)
-    if x.shape[-1] != weight.shape[1]:
-        raise ShapeError(f"{list(x.shape)} doesn't fit a weight of {list(weight.shape)}")
+    if not equal(x.shape[-1], weight.shape[1]):
+        raise ShapeError(f"{list(hint(x.shape))} doesn't fit a weight of {list(weight.shape)}")
     weights = {"weight": weight, "bias": bias}
     return along_rows(graph, x, lambda rows: graph.emit("dense", [rows], weights, out_features=weight.shape[0]))
 
@@ -238,32 +281,49 @@ def blind_rows(mask: Value) -> tuple[Value, Array | None]:
     return np.where(seeing, mask, 0), np.asarray(seeing)
 
 
+def _grouped(mask: Array, leading: Sequence[Dim], groups: tuple[Dim, Dim]) -> tuple[Array, tuple[Dim, Dim]]:
+    """A constant mask with two leading axes, and the batch and heads that suit it.
+
+    Its first axis may be a period of the scores' first axis: a mask for each window repeats with each image. The
+    windows then count as heads.
+    """
+    mask = mask.reshape((1,) * (len(leading) + 2 - mask.ndim) + mask.shape)
+    varying = [axis for axis in range(len(leading)) if mask.shape[axis] > 1]
+    if not varying or (varying == [len(leading) - 1] and len(leading) > 1 and equal(leading[-1], mask.shape[-3])):
+        return mask.reshape(1, -1, *mask.shape[-2:]), groups
+    period = (len(mask), *map(int, leading[1:]))
+    if not equal(leading[0] % len(mask), 0):
+        raise ShapeError(f"a mask of {list(mask.shape)} doesn't fit {list(hint(leading))}")
+    full = np.broadcast_to(mask, (*period, *mask.shape[-2:])).reshape(1, -1, *mask.shape[-2:])
+    return full, (leading[0] // len(mask), prod(period))
+
+
 def attention(
     graph: Graph, q: Value, k: Value, v: Value, mask: Value | None, scale: float | None, causal: bool = False
 ) -> Value:
     """Takes any number of leading axes, fewer heads in k and v than in q, and an additive or boolean mask."""
-    if q.ndim > 2 and q.ndim == k.ndim and 1 < k.shape[-3] < q.shape[-3]:
+    if q.ndim > 2 and q.ndim == k.ndim and 1 < hint(k.shape[-3]) < hint(q.shape[-3]):
         k, v = (repeat_each(graph, x, -3, q.shape[-3] // x.shape[-3]) for x in (k, v))
     leading = broadcast(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     scores = (*leading, q.shape[-2], k.shape[-2])
-    batch = graph.batch if prod(leading) % graph.batch == 0 else 1
+    batch = 1 if quotient(prod(leading), graph.batch) is None else graph.batch
     groups = (prod(leading[:-1]), leading[-1]) if len(leading) > 1 else (batch, prod(leading) // batch)
     seeing = None
+    if mask is not None:
+        broadcast(mask.shape[-2:], scores[-2:])
+        mask = plain(mask)
     if isinstance(mask, View) and len(leading) != 2:
         mask = reshape(graph, expand(graph, mask, scores), (*groups, *scores[-2:]))
     elif mask is not None and not isinstance(mask, View):
-        mask = collapsed(mask)
-        mask, seeing = blind_rows(np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
-        mask = np.broadcast_to(fixed(mask, "a mask"), scores)
-        # A mask for each window repeats with each image, so the windows count as heads.
-        if groups[0] % batch == 0 and collapsed(mask.reshape(*groups, -1), [0]).shape[0] > 1:
-            groups = (batch, prod(leading) // batch)
-        mask = collapsed(mask.reshape(*groups, *scores[-2:]), [0, 1]) if mask.any() else None
+        mask, groups = _grouped(collapsed(np.where(mask, 0, -np.inf) if mask.dtype == bool else mask), leading, groups)
+        mask, seeing = blind_rows(mask) if mask.any() else (None, None)
     heads = [reshape(graph, expand(graph, x, (*leading, *x.shape[-2:])), (*groups, *x.shape[-2:])) for x in (q, k, v)]
     inputs = [layer_of(graph, x) for x in (*heads, mask) if x is not None]
-    attrs = {} if scale is None or np.isclose(scale, q.shape[-1] ** -0.5, rtol=1e-6, atol=0) else {"scale": scale}
-    result = View.of(graph.emit("attention", inputs, **attrs, causal=causal), (*scores[:-1], v.shape[-1]))
-    return result if seeing is None else binary(graph, "mul", result, seeing)
+    usual = not names_in([scale, q.shape[-1]]) and np.isclose(scale or 0, q.shape[-1] ** -0.5, rtol=1e-6, atol=0)
+    attrs = {} if scale is None or usual else {"scale": scale}
+    result: Value = View.of(graph.emit("attention", inputs, **attrs, causal=causal))
+    result = result if seeing is None else binary(graph, "mul", result, seeing)
+    return reshape(graph, result, (*scores[:-1], v.shape[-1]))
 
 
 # ---------------------------------------------------------------- statistics
@@ -315,9 +375,9 @@ def reduce(graph: Graph, x: Value, function: str, axes: Sequence[int] | None, ke
 def variance(graph: Graph, x: Value, axes: Sequence[int] | None, correction: float, keep_dims: bool) -> Value:
     mean = reduce(graph, x, "mean", axes, True)
     centred = binary(graph, "sub", x, mean)
-    count = prod(x.shape) // prod(mean.shape)
+    count = prod(size for size, kept in zip(x.shape, mean.shape, strict=True) if kept == 1)
     squares = reduce(graph, binary(graph, "mul", centred, centred), "mean", axes, keep_dims)
-    return scaled(graph, squares, count / (count - correction))
+    return scaled(graph, squares, count / larger(count - correction, 0)) if correction else squares
 
 
 def softmax(graph: Graph, x: Value, axis: int, log: bool) -> Value:
@@ -329,51 +389,80 @@ def softmax(graph: Graph, x: Value, axis: int, log: bool) -> Value:
 
 def expand(graph: Graph, x: Value, shape: Sequence[int]) -> Value:
     target = broadcast(x.shape, tuple(shape))
-    if not isinstance(x, View):
-        return np.broadcast_to(x, target)
+    if not isinstance(x := plain(x), View):
+        return repeated(graph, x, target)
     x = unsqueeze(graph, x, range(len(target) - x.ndim))
     return x if x.shape == target else apply(graph, "expand", x, shape=list(target))
 
 
 def concat(graph: Graph, parts: Sequence[Value], axis: int) -> Value:
-    parts = [part for part in parts if 0 not in part.shape]
+    parts = [part for part in parts if 0 not in part.shape] or parts[:1]
     if len(parts) == 1:
         return parts[0]
     return View.of(graph.emit("concat", [layer_of(graph, part) for part in parts], axis=axis % parts[0].ndim))
 
 
-def split(graph: Graph, x: Value, axis: int, sizes: Sequence[int] | int) -> list[Value]:
+def split(graph: Graph, x: Value, axis: int, sizes: Sequence[Dim] | Dim) -> list[Value]:
     """One size means parts of that size, the last perhaps smaller."""
     total = x.shape[axis]
-    stops = [*range(sizes, total, sizes), total] if isinstance(sizes, int) else np.cumsum(sizes).tolist()
+    if isinstance(sizes, Sequence):
+        stops = list(accumulate(sizes))
+        if not equal(stops[-1], total):
+            raise ShapeError(f"parts of {hint(sizes)} don't add up to {hint(total)}")
+    else:
+        stops = [sizes]
+        while stops[-1] < total:
+            stops.append(stops[-1] + sizes)
+        stops[-1] = total
     return [take(graph, x, axis, slice(start, stop)) for start, stop in zip([0, *stops], stops, strict=False)]
+
+
+def select(graph: Graph, x: Value, axis: int, index: Dim) -> Value:
+    size = x.shape[axis]
+    if not -size <= index < size:
+        raise ShapeError(f"index {hint(index)} is outside an axis of {hint(size)}")
+    place = index if index >= 0 else size + index
+    part = take(graph, x, axis, slice(place, place + 1))
+    return reshape(graph, part, (*x.shape[:axis], *x.shape[axis:][1:]))
 
 
 def gather(graph: Graph, x: Value, axis: int, indices: Value) -> Value:
     """Takes constant indices, as slices of the evenly spaced runs among them."""
     axis %= x.ndim
-    chosen = fixed(indices, "indices")
+    size, chosen = x.shape[axis], integers(fixed(indices, "indices"))
+    if indices.ndim == 0:
+        return select(graph, x, axis, chosen[0])
+    chosen = [int(index) for index in chosen]
+    if chosen and not (-size <= min(chosen) and max(chosen) < size):
+        raise ShapeError(f"an index is outside an axis of {hint(size)}")
     runs: list[range] = []
-    for index in (chosen.reshape(-1) % x.shape[axis]).tolist():
+    for index in chosen if names_in(size) else [index % size for index in chosen]:
         step = 0 if not runs else runs[-1].step if len(runs[-1]) > 1 else index - runs[-1][0]
-        if step > 0 and index == runs[-1][-1] + step:
+        if step > 0 and index == runs[-1][-1] + step and (index < 0) == (runs[-1][0] < 0):
             runs[-1] = range(runs[-1][0], index + 1, step)
         else:
             runs.append(range(index, index + 1))
-    if len(runs) > 256:
-        raise Unsupported(f"indices that make {len(runs)} separate slices")
-    joined = concat(graph, [take(graph, x, axis, slice(run.start, run.stop, run.step)) for run in runs], axis)
-    return reshape(graph, joined, (*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :]))
+    if len(runs) > 256 or not runs:
+        raise Unsupported(f"indices that make {len(runs)} separate slices" if runs else "an empty tensor")
+    parts = [take(graph, x, axis, slice(run.start, run.stop or None, run.step)) for run in runs]
+    return reshape(graph, concat(graph, parts, axis), (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-def overwritten(graph: Graph, x: Value, corner: Sequence[int], part: Value) -> Value:
+def overwritten(graph: Graph, x: Value, corner: Sequence[Dim], part: Value) -> Value:
     """`x` with `part`, of the same rank, in place of the box that starts at `corner`."""
     axis = next((axis for axis in range(x.ndim) if part.shape[axis] != x.shape[axis]), None)
-    if axis is None:
-        return part
+    if axis is None or 0 in part.shape:
+        return part if axis is None else x
     start, stop = corner[axis], corner[axis] + part.shape[axis]
     before, inside, after = (take(graph, x, axis, slice(*ends)) for ends in ((0, start), (start, stop), (stop, None)))
+    inside = reshape(graph, inside, replaced(x.shape, axis, part.shape[axis]))
     return concat(graph, [before, overwritten(graph, inside, corner, part), after], axis)
+
+
+def assigned(graph: Graph, x: Value, axis: int, start: Dim, part: Value) -> Value:
+    """As x[start:start + n] = part, along one axis."""
+    corner = replaced((0,) * x.ndim, axis % x.ndim, slice_ends(x.shape[axis], start, None)[0])
+    return overwritten(graph, x, corner, reshape(graph, part, replaced(x.shape, axis % x.ndim, part.shape[axis])))
 
 
 def repeat_each(graph: Graph, x: Value, axis: int, count: int) -> Value:

@@ -12,6 +12,8 @@ import numpy as np
 
 from . import ops
 from .graph import Array, Graph, Layer
+from .shapes import Shape, same_padding
+from .sizes import bounds, content, names_in, quotient
 from .views import Value, View, rearranged, reshape, swap, view_of
 
 
@@ -141,6 +143,22 @@ def _layer_norm(graph: Graph, layer: Layer) -> Value | None:
     return normalise(view_of(graph, x)) if axes[0] == len(x.shape) - len(axes) else None
 
 
+def _for_features(view: View, values: Array, axis: int) -> Array | None:
+    """Values along one axis of the view, as one for each index on that axis of its base, if they follow it alone."""
+    features = view.base.shape[axis]
+    if names_in(features):
+        return None
+    if values.size == 1:
+        return np.broadcast_to(values.reshape(-1), features)
+    factors = view.axes[values.shape.index(values.size) - values.ndim]
+    if list(factors) != list(range(factors[0], factors[-1] + 1)):
+        return None
+    each = quotient(math.prod(view.sizes[factors[-1] + 1 :]), math.prod(view.base.shape[axis + 1 :]))
+    if not isinstance(each, int) or features % (values.size * each):
+        return None
+    return np.resize(values.reshape(-1).repeat(each), features)
+
+
 def _affine(graph: Graph, layer: Layer) -> Value | None:
     """A constant for each feature becomes the weight or bias that the layer before lacks."""
     sides = _with_constant(layer, "add") or _with_constant(layer, "mul")
@@ -152,11 +170,10 @@ def _affine(graph: Graph, layer: Layer) -> Value | None:
     # A constant as large as one image's result is something else, such as a position embedding.
     if not takes or "bias" in base.weights or name in base.weights or sides[1].size != max(sides[1].shape, default=1):
         return None
-    axis = 1 if base.type == "conv2d" else -1
-    values = ops.collapsed(view.undo(sides[1]))
-    if not _along(values, values.ndim, axis):
+    axis = 1 if base.type == "conv2d" else len(base.shape) - 1
+    if (values := _for_features(view, sides[1], axis)) is None:
         return None
-    amended = _amended(graph, base, base.inputs[0], {name: np.broadcast_to(values.reshape(-1), base.shape[axis])})
+    amended = _amended(graph, base, base.inputs[0], {name: values})
     return replace(view, base=amended.base)
 
 
@@ -172,14 +189,25 @@ def _frozen_batch_norm(graph: Graph, layer: Layer) -> Value | None:
     return ops.batch_norm(graph, View.of(scaled[0]), eps, **affine, running_mean=zeros, running_var=zeros + 1 - eps)
 
 
-def _padded_conv(graph: Graph, layer: Layer) -> Value | None:
-    if layer.type != "conv2d" or layer.inputs[0].type != "pad" or layer.attrs.get("same", "none") != "none":
+def _padded_window(graph: Graph, layer: Layer) -> Value | None:
+    """A convolution pads with zeros by itself, and a max pool with values that never win."""
+    attrs = layer.attrs
+    pools = layer.type == "pool2d" and attrs["mode"] == "max" and "kernel" in attrs and not attrs["ceil_mode"]
+    if not (pools or layer.type == "conv2d") or layer.inputs[0].type != "pad" or attrs.get("same", "none") != "none":
         return None
-    pad = layer.inputs[0].attrs
-    if pad["mode"] != "constant" or pad["value"] or any(pad["before"][:2] + pad["after"][:2]):
+    pad, source = layer.inputs[0].attrs, layer.inputs[0].inputs[0]
+    neutral = pad["value"] <= np.finfo(np.float32).min if pools else pad["value"] == 0
+    if pad["mode"] != "constant" or not neutral or any(pad["before"][:2] + pad["after"][:2]):
         return None
-    padding = np.add(layer.attrs["padding"], pad["before"][2:] + pad["after"][2:]).tolist()
-    return _amended(graph, layer, layer.inputs[0].inputs[0], {}, padding=padding)
+    padding = [a + b for a, b in zip(attrs["padding"], pad["before"][2:] + pad["after"][2:], strict=True)]
+    if pools and any(
+        bounds(size - kernel)[1] >= 0 or step > 1
+        for size, kernel, step in zip(padding, attrs["kernel"] * 2, attrs["dilation"] * 2, strict=True)
+    ):
+        return None
+    if names_in(padding) and padding == same_padding(attrs, source.shape[2:]):
+        return _amended(graph, layer, source, {}, padding=[0] * 4, same="upper")
+    return _amended(graph, layer, source, {}, padding=padding)
 
 
 # ---------------------------------------------------------------- attention
@@ -202,6 +230,16 @@ def _rows_of(x: Value, kind: str) -> Layer | None:
     return None
 
 
+def _one_period(mask: Array, added_to: Shape, scores: Shape) -> Array | None:
+    """A mask that is added to the scores in another shape, for as much of their first axis as doesn't repeat."""
+    if added_to == scores:
+        return mask
+    periods = [(content(shape[0]), *shape[1:]) for shape in (added_to, scores)]
+    if names_in(periods) or math.prod(periods[0]) != math.prod(periods[1]):
+        return None
+    return np.broadcast_to(mask, periods[0]).reshape(periods[1])
+
+
 def _attention(graph: Graph, layer: Layer) -> Value | None:
     softmax = _rows_of(view_of(graph, layer.inputs[0]), "softmax") if layer.type == "matmul" else None
     if not softmax or softmax.attrs != {"axis": -1, "log": False}:
@@ -219,7 +257,10 @@ def _attention(graph: Graph, layer: Layer) -> Value | None:
         return None
     shape, constants = layer.inputs[0].shape, [(mask, to) for mask, to in masks if not isinstance(mask, View)]
     if len(constants) == len(masks):
-        total: Any = sum(np.broadcast_to(mask, to).reshape(shape) for mask, to in constants) if masks else None
+        parts: list[Any] = [_one_period(mask, to, shape) for mask, to in constants]
+        if any(part is None for part in parts):
+            return None
+        total: Any = sum(parts) if masks else None
     elif len(masks) == 1 and masks[0][1] == shape:
         total = masks[0][0]
     else:
@@ -229,7 +270,7 @@ def _attention(graph: Graph, layer: Layer) -> Value | None:
     return ops.attention(graph, q, k, view_of(graph, layer.inputs[1]), total, scale * q_scale * k_scale)
 
 
-_RULES = (_activation, _layer_norm, _affine, _frozen_batch_norm, _padded_conv, _attention)
+_RULES = (_activation, _layer_norm, _affine, _frozen_batch_norm, _padded_window, _attention)
 
 
 def recognise(graph: Graph, x: View) -> Value:

@@ -1,6 +1,6 @@
 """Stand-ins for an image, where the user gives no example."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,20 @@ def example_input(shape: Shape, recipe: Mapping[str, Any] | None) -> Array:
         return picture(shape)
     mean, std = (np.resize(np.float32(recipe.get(*key)), (shape[1], 1, 1)) for key in (("mean", 0), ("std", 1)))
     return (picture(shape) - mean) / std
+
+
+def _input_like(example: Array, shape: Shape) -> Array:
+    """The example, repeated to fill the shape. Added rows are mirrored and fainter: different, yet still typical."""
+    x = np.array(example[np.ix_(*(np.arange(size) % given for size, given in zip(shape, example.shape, strict=True)))])
+    for row in range(len(example), len(x)) if x.ndim > 1 else ():
+        x[row] = 0.75 * x[row - len(example), ..., ::-1]
+    if example.size > 1 and example.min() == example.max():  # a blank example would hide most faults
+        x += np.random.default_rng(0).random(shape, np.float32)
+    return x
+
+
+def inputs_like(examples: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
+    return list(map(_input_like, examples, shapes))
 
 
 def recipe_size(recipe: Mapping[str, Any] | None) -> Shape | None:

@@ -1,46 +1,65 @@
 """The shape of each layer type's result, for the attributes as the exporter writes them."""
 
 from collections.abc import Callable
-from math import floor, prod
+from math import floor, log2, prod
 from typing import Any
 
-import numpy as np
-
 from .errors import ShapeError
+from .sizes import Dim, Size, equal, hint, larger, quotient, real, smaller
 
-Shape = tuple[int, ...]
+Shape = tuple[Dim, ...]
 Attrs = dict[str, Any]
 
 BINARY_TYPES = ("add", "sub", "mul", "div", "pow", "min", "max")
 
 
+def _agreed(sizes: Shape) -> Dim | None:
+    """The simplest of sizes that must be equal."""
+    simplest = min(sizes, key=lambda size: size.serial if isinstance(size, Size) else -1)
+    return simplest if all(equal(size, simplest) for size in sizes) else None
+
+
 def broadcast(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ShapeError(f"the shapes {[list(shape) for shape in shapes]} don't broadcast") from None
+    result = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = tuple(shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1)
+        if any(hint(size) != 1 for size in sizes):
+            sizes = tuple(size for size in sizes if hint(size) != 1 or not equal(size, 1))
+        result.append(_agreed(sizes or (1,)))
+    if None in result:
+        raise ShapeError(f"the shapes {[list(hint(shape)) for shape in shapes]} don't broadcast")
+    return tuple(result)
 
 
-def replaced(shape: Shape, axis: int, size: int) -> Shape:
+def replaced(shape: Shape, axis: int, size: Dim) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def resolve(shape: Shape, source: Shape) -> Shape:
     """Fills in the -1 of a reshape."""
-    known = prod(size for size in shape if size != -1)
-    result = tuple(prod(source) // max(known, 1) if size == -1 else size for size in shape)
-    if prod(result) != prod(source):
-        raise ShapeError(f"{list(source)} can't be reshaped to {list(shape)}")
-    return result
+    old, new = list(source), []
+    for size in shape:  # what both have is left out of the condition
+        if size in old and size != 0:
+            old.remove(size)
+        elif size != -1 and size >= 0:
+            new.append(size)
+    rest = 1
+    if -1 in shape:
+        rest = quotient(prod(old), prod(new)) or prod(old) // (prod(new) or 1)
+    if not equal(prod(old), rest * prod(new)) or sum(hint(size) < 0 for size in shape) > (-1 in shape):
+        raise ShapeError(f"{list(hint(source))} can't be reshaped to {list(hint(shape))}")
+    return tuple(rest if size == -1 else size for size in shape)
 
 
-def _reach(attrs: Attrs, axis: int) -> int:
-    return int(attrs["dilation"][axis] * (attrs["kernel"][axis] - 1) + 1)
+def _reach(attrs: Attrs, axis: int) -> Dim:
+    return attrs["dilation"][axis] * (attrs["kernel"][axis] - 1) + 1
 
 
-def same_padding(attrs: Attrs, image: Shape) -> list[int]:
+def same_padding(attrs: Attrs, image: Shape) -> list[Dim]:
     """The padding that "same": "upper" stands for."""
-    totals = [max(_reach(attrs, axis) - 1 - (size - 1) % attrs["stride"][axis], 0) for axis, size in enumerate(image)]
+    totals = [
+        larger(_reach(attrs, axis) - 1 - (size - 1) % attrs["stride"][axis], 0) for axis, size in enumerate(image)
+    ]
     return [total // 2 for total in totals] + [total - total // 2 for total in totals]
 
 
@@ -51,10 +70,10 @@ def _windows(attrs: Attrs, image: Shape) -> Shape:
         padding = same_padding(attrs, image) if attrs.get("same", "none") != "none" else attrs["padding"]
         room = size + padding[axis] + padding[axis + 2] - _reach(attrs, axis)
         count = room // stride + 1
-        if attrs.get("ceil_mode") and room % stride and count * stride < size + padding[axis]:
-            count += 1
-        if count < 1:
-            raise ShapeError(f"a window of {attrs['kernel']} doesn't fit in {list(image)}")
+        if attrs.get("ceil_mode"):
+            count = smaller(-(-room // stride), (size + padding[axis] - 1) // stride) + 1
+        if hint(count) < 1:
+            raise ShapeError(f"a window of {attrs['kernel']} doesn't fit in {list(hint(image))}")
         counts.append(count)
     return tuple(counts)
 
@@ -65,23 +84,23 @@ def _conv_transpose(attrs: Attrs, x: Shape) -> Shape:
     return (x[0], attrs["out_channels"], full[0] - cut[0], full[1] - cut[1])
 
 
-def _copied(attrs: Attrs, source: Shape) -> Shape:
-    """The `shape` attribute with each 0 replaced by the size that it copies."""
-    zeros = [axis for axis, size in enumerate(attrs["shape"]) if size == 0]
-    copies = dict(zip(zeros, attrs.get("copy_axes", zeros), strict=True))
-    return tuple(size or source[copies[axis]] for axis, size in enumerate(attrs["shape"]))
+def slice_ends(size: Dim, start: Dim, stop: Dim | None) -> tuple[Dim, Dim]:
+    """Where a slice with a positive step begins and ends, provided that it isn't empty."""
+    first = start if start >= 0 else larger(size + start, 0)
+    return first, size if stop is None else smaller(stop, size) if stop >= 0 else size + stop
 
 
 def _slice(attrs: Attrs, x: Shape) -> Shape:
-    kept = range(x[attrs["axis"]])[attrs["start"] : attrs["stop"] : attrs["step"]]
-    return replaced(x, attrs["axis"], len(kept))
+    first, end = slice_ends(x[attrs["axis"]], attrs["start"], attrs["stop"])
+    return replaced(x, attrs["axis"], -((first - end) // attrs["step"]))
 
 
 def _concat(attrs: Attrs, *parts: Shape) -> Shape:
     axis = attrs["axis"]
-    if len({replaced(part, axis, 0) for part in parts}) > 1:
-        raise ShapeError(f"the shapes {[list(part) for part in parts]} can't be joined on axis {axis}")
-    return replaced(parts[0], axis, sum(part[axis] for part in parts))
+    shape = tuple(sum(sizes) if i == axis else _agreed(sizes) for i, sizes in enumerate(zip(*parts, strict=False)))
+    if None in shape or len(set(map(len, parts))) > 1:
+        raise ShapeError(f"the shapes {[list(hint(part)) for part in parts]} can't be joined on axis {axis}")
+    return shape
 
 
 def _reduce(attrs: Attrs, x: Shape) -> Shape:
@@ -90,15 +109,24 @@ def _reduce(attrs: Attrs, x: Shape) -> Shape:
     return tuple(size for axis, size in enumerate(x) if axis not in attrs["axes"])
 
 
-def _resize(attrs: Attrs, x: Shape, like: Shape = ()) -> Shape:
-    if "scale" in attrs:
-        return (*x[:2], *(floor(size * scale) for size, scale in zip(x[2:], attrs["scale"], strict=True)))
-    return (*x[:2], *(like[-2:] or attrs["size"]))
+def is_exact_scale(scale: Any) -> bool:
+    """Is it the same in every precision, as is the size that it gives?"""
+    return isinstance(scale, int | float) and scale > 0 and (scale == floor(scale) or log2(scale).is_integer())
+
+
+def scaled_size(size: Dim, scale: float) -> Dim:
+    if is_exact_scale(scale):
+        return size * int(scale) if scale >= 1 else size // round(1 / scale)
+    return floor(real("float32", size * real("float32", scale)))
+
+
+def _resize(attrs: Attrs, x: Shape) -> Shape:
+    return (*x[:2], *(attrs.get("size") or map(scaled_size, x[2:], attrs["scale"])))
 
 
 def _matmul(_: Attrs, a: Shape, b: Shape) -> Shape:
-    if a[-1] != b[-2]:
-        raise ShapeError(f"{list(a)} can't be multiplied by {list(b)}")
+    if not equal(a[-1], b[-2]):
+        raise ShapeError(f"{list(hint(a))} can't be multiplied by {list(hint(b))}")
     return (*broadcast(a[:-2], b[:-2]), a[-2], b[-1])
 
 
@@ -106,11 +134,10 @@ _RULES: dict[str, Callable[..., Shape]] = {
     **dict.fromkeys(BINARY_TYPES, lambda _, a, b: broadcast(a, b)),
     "attention": lambda _, q, k, v, *mask: (*q[:-1], v[-1]),
     "concat": _concat,
-    "constant": lambda attrs: tuple(attrs["shape"]),
+    **dict.fromkeys(("constant", "expand", "range", "reshape"), lambda attrs, *_: tuple(attrs["shape"])),
     "conv2d": lambda attrs, x: (x[0], attrs["out_channels"], *_windows(attrs, x[2:])),
     "conv_transpose2d": _conv_transpose,
     "dense": lambda attrs, x: (*x[:-1], attrs["out_features"]),
-    "expand": lambda attrs, *inputs: broadcast(inputs[0], _copied(attrs, inputs[-1])),
     "flatten": lambda _, x: (x[0], prod(x[1:])),
     "matmul": _matmul,
     "pad": lambda attrs, x: tuple(map(sum, zip(x, attrs["before"], attrs["after"], strict=True))),
@@ -118,7 +145,6 @@ _RULES: dict[str, Callable[..., Shape]] = {
     "pixel_shuffle": lambda attrs, x: (x[0], x[1] // attrs["factor"] ** 2, *(n * attrs["factor"] for n in x[2:])),
     "pool2d": lambda attrs, x: (*x[:2], *(attrs.get("output_size") or _windows(attrs, x[2:]))),
     "reduce": _reduce,
-    "reshape": lambda attrs, *inputs: resolve(_copied(attrs, inputs[-1]), inputs[0]),
     "resize": _resize,
     "slice": _slice,
 }

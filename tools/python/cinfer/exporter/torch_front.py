@@ -1,45 +1,38 @@
-"""The front end for PyTorch modules, by way of torch.export."""
+"""The front end for PyTorch modules."""
 
 import copy
-import logging
-import operator
+import inspect
+import traceback
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
 
-import numpy as np
 import torch
-from torch.export import ExportedProgram
-from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
 from torch.utils._pytree import tree_leaves
 
-from .errors import ExportError, MissingOperations, ShapeError, Unsupported
-from .graph import Array, Graph, Layer, Origin
+from .errors import ExportError, ShapeError, first_line
+from .graph import Array, Graph
 from .shapes import Shape
-from .torch_ops import OPERATIONS
-from .tracing import finish, settle
+from .sizes import Scope, hint
+from .torch_aliases import Slot
+from .torch_symbols import symbolic_builtins
+from .torch_tracer import Traced, Tracer
+from .tracing import BATCH, finish, input_shapes
 from .views import View
-
-
-class _NeedsFunctionalForm(Exception):
-    """The program writes through a view, or holds nested graphs."""
 
 
 @contextmanager
 def _plain_inference() -> Iterator[None]:
-    """Turns off gradients, the fused transformer operations, which hide their layers, and the tracer's chatter."""
-    fast_path, silenced = torch.backends.mha.get_fastpath_enabled(), logging.root.manager.disable
+    """Turns off gradients, warnings, and the fused transformer operations, which hide their layers."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
-    logging.disable(logging.ERROR)
     try:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-        logging.disable(silenced)
 
 
 def _private_copy(module: torch.nn.Module) -> torch.nn.Module:
@@ -47,172 +40,87 @@ def _private_copy(module: torch.nn.Module) -> torch.nn.Module:
     module = getattr(module, "_orig_mod", module)
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return _private_copy(module.module)
-    copies: dict[int, Any] = {id(p): torch.nn.Parameter(p.detach().cpu(), False) for p in module.parameters()}
+    copies: dict[int, torch.Tensor] = {id(p): torch.nn.Parameter(p.detach().cpu(), False) for p in module.parameters()}
     # Weight norm and pruning leave computed tensors on a module, which deepcopy refuses.
     held = (value for part in module.modules() for value in vars(part).values() if isinstance(value, torch.Tensor))
     copies.update({id(tensor): tensor.detach().cpu().clone() for tensor in held})
     return copy.deepcopy(module, copies).cpu().float().eval()
 
 
-def _to_array(value: Any) -> Any:
-    return value.detach().numpy() if isinstance(value, torch.Tensor) else value
+def _size_names(examples: list[Array]) -> list[list[str | None]]:
+    """Inputs share the names of those sizes in which their examples agree."""
+    images = list(dict.fromkeys(example.shape[2:] for example in examples if example.ndim == 4))
+    result = []
+    for example in examples:
+        names: list[str | None] = [None] * example.ndim
+        if example.ndim > 1 and example.shape[:1] == examples[0].shape[:1]:
+            names[0] = BATCH
+        if example.ndim == 4:
+            index = images.index(example.shape[2:])
+            names[2:] = [side + f"_{index}" * bool(index) for side in ("height", "width")]
+        result.append(names)
+    return result
 
 
-def _tensors(outputs: Any) -> list[Any]:
-    return [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor | View)]
+def _input_names(module: torch.nn.Module, count: int) -> list[str]:
+    names = []
+    script = isinstance(module, torch.jit.ScriptModule)
+    for parameter in () if script else inspect.signature(module.forward).parameters.values():
+        many = parameter.kind == parameter.VAR_POSITIONAL
+        names += [f"{parameter.name}_{index}" for index in range(count)] if many else [parameter.name]
+    return (names + [f"input_{index}" for index in range(count)])[:count]
+
+
+def _failure(error: Exception) -> str:
+    """The message, and the last line outside PyTorch and the exporter that led to it."""
+    ours = (Path(torch.__file__).parent, Path(__file__).parent)
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if not any(map(Path(f.filename).is_relative_to, ours))
+    ]
+    return first_line(error) + "".join(f" ({Path(f.filename).name}, line {f.lineno})" for f in frames[-1:])
 
 
 class TorchFrontEnd:
     def __init__(self, module: torch.nn.Module, examples: list[Array]) -> None:
         self.module = _private_copy(module)
-        self.examples, self.half = examples, False
-        self.open_batch = [example.ndim > 1 and len(example) == len(examples[0]) for example in examples]
-        self.open_size = [example.ndim == 4 and example.shape[2:] == examples[0].shape[2:] for example in examples]
-        self._programs: dict[tuple[Shape, ...], ExportedProgram] = {}
+        self.examples, self.half, self.size_names = examples, False, _size_names(examples)
+        self._fixed: set[str] = set()
 
-    def trace(self, shapes: Sequence[Shape]) -> Graph:
-        with _plain_inference():
-            try:
-                program = torch.export.export(self.module, tuple(torch.empty(shape) for shape in shapes), strict=False)
-            except Exception as error:  # the module's own code may raise anything
-                shown = ", ".join(str(list(shape)) for shape in shapes)
-                raise ShapeError(f"torch.export can't trace the module for {shown}: {error}") from error
-            try:
-                graph = _Converter(self.module, program).convert(shapes)
-            except _NeedsFunctionalForm:
-                program = program.run_decompositions({})
-                graph = _Converter(self.module, program, functional=True).convert(shapes)
-        self._programs[tuple(shapes)] = program
-        return graph
+    def trace(self, scope: Scope, shapes: Sequence[Shape]) -> Graph:
+        self._fixed = {name for names in self.size_names for name in names if name} - scope.hints.keys()
+        return self._trace(scope, shapes, self.examples, None)
+
+    def _trace(
+        self, scope: Scope, shapes: Sequence[Shape], inputs: Sequence[Array], see: Callable[[str, Array], None] | None
+    ) -> Graph:
+        module, graph = _private_copy(self.module), Graph(scope)  # a module may keep what it computes
+        tracer, scope.place = Tracer(module, graph, see), "the code of the top module"
+        traced = [
+            Traced(tracer, Slot(torch.tensor(x), View.of(graph.add_input(name, shape))), shape)
+            for name, shape, x in zip(_input_names(module, len(shapes)), shapes, inputs, strict=True)
+        ]
+        try:
+            # Below autograd, such as linear and layer_norm arrive whole.
+            with _plain_inference(), torch._C._AutoDispatchBelowADInplaceOrView(), symbolic_builtins(Traced), tracer:
+                returned = module(*traced)
+        except Exception as error:  # the module's own code may raise anything
+            if isinstance(error, ExportError):
+                raise
+            if scope.hints:
+                raise ShapeError(f"the module can't work with a symbol: {_failure(error)}") from error
+            shown = ", ".join(str(list(hint(shape))) for shape in shapes)
+            raise ShapeError(f"can't trace the module for {shown}: {_failure(error)}") from error
+        return finish(graph, tracer.outputs(returned))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        with _plain_inference():
-            return [_to_array(output) for output in _tensors(self.module(*map(torch.tensor, inputs)))]
-
-    def observe(self, inputs: Sequence[Array], names: Collection[str]) -> Iterator[tuple[str, Array]]:
-        program = self._programs[tuple(x.shape for x in inputs)]
-        values = _placeholders(program, map(torch.tensor, inputs))
-        last_reader = {source: node for node in program.graph.nodes for source in node.all_input_nodes}
-        for node in program.graph.nodes:
-            if node.op == "call_function":
-                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)
-                if node.name in names:
-                    yield node.name, _to_array(values[node])
-                for source in node.all_input_nodes:
-                    if last_reader[source] is node:
-                        del values[source]
-
-
-def _placeholders(program: ExportedProgram, inputs: Iterator[Any]) -> dict[Node, Any]:
-    values = {}
-    nodes = program.graph.find_nodes(op="placeholder")
-    for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
-        if spec.target is None:
-            values[node] = next(inputs)
-        else:
-            stored = program.state_dict.get(spec.target, program.constants.get(spec.target))
-            values[node] = stored if isinstance(stored, torch.nn.Parameter) else copy.deepcopy(stored)
-    return values
-
-
-class _Converter:
-    """Walks a program. Operations on constants are run by PyTorch itself; the others become layers."""
-
-    def __init__(self, module: torch.nn.Module, program: ExportedProgram, functional: bool = False) -> None:
-        self.program, self.functional = program, functional
-        self.leaves = {path for path, part in module.named_modules() if path and not list(part.children())}
-        self.graph = Graph()
-        self.missing = MissingOperations()
-        self.position = {node: index for index, node in enumerate(program.graph.nodes)}
-        self.aliases: dict[Node, list[Node]] = {}
-
-    def convert(self, shapes: Sequence[Shape]) -> Graph:
-        names = self.program.graph_signature.user_inputs
-        inputs = (View.of(self.graph.add_input(str(name), shape)) for name, shape in zip(names, shapes, strict=True))
-        values = _placeholders(self.program, inputs)
-        for node in self.program.graph.nodes:
-            if node.op == "get_attr":
-                if not self.functional:
-                    raise _NeedsFunctionalForm
-                values[node] = self._stand_in(torch.empty(()))
-            elif node.op == "call_function":
-                values[node] = self._evaluate(node, *map_arg((node.args, node.kwargs), values.__getitem__))
-        self.missing.report()
-        results = zip(self.program.graph.output_node().args[0], self.program.graph_signature.output_specs, strict=True)
-        outputs = _tensors([values.get(node) for node, spec in results if spec.kind.name == "USER_OUTPUT"])
-        if not outputs:
-            raise ExportError("the module returns no tensor")
-        return finish(self.graph, [_to_array(output) for output in outputs])
-
-    def _evaluate(self, node: Node, args: Any, kwargs: Any) -> Any:
-        target: Any = node.target
-        dynamic = any(isinstance(leaf, View) for leaf in tree_leaves((args, kwargs)))
-        self._track_writes(node, dynamic)
-        if not dynamic or target is operator.getitem:
-            result = target(*args, **kwargs)
-            return settle(self.graph, result, node.name)
-        name = getattr(target, "overloadpacket", target).__name__
-        name = name if name.endswith("__") else name.removesuffix("_")
-        if name.startswith("_assert"):
-            return None
-        if name.startswith("new_") or name.endswith("_like") and not name.startswith("rand"):
-            return target(torch.empty(args[0].shape), *args[1:], **kwargs)
-        self.graph.origin = self._origin(node, name)
         try:
-            if name not in OPERATIONS:
-                raise Unsupported
-            if any(result.dtype != torch.float32 for result in _tensors(node.meta["val"])[:1]):
-                raise Unsupported(f"a result of type {_tensors(node.meta['val'])[0].dtype}")
-            args, kwargs = map_aggregate((args, kwargs), _to_array)
-            result = OPERATIONS[name](self.graph, *args, **kwargs)
-        except Unsupported as error:
-            self.missing.add(name, error, self._module(node))
-            return map_aggregate(node.meta.get("val"), self._stand_in)
-        return self._accept(node, name, result)
+            with _plain_inference():
+                returned = _private_copy(self.module)(*map(torch.tensor, inputs))
+        except Exception as error:
+            raise ExportError(f"the module fails: {_failure(error)}") from error
+        return [x.detach().numpy() for x in tree_leaves(returned) if isinstance(x, torch.Tensor)]
 
-    def _accept(self, node: Node, name: str, result: Any) -> Any:
-        if isinstance(result, list):
-            # Only the first result of such as max(dim) is given. The others are indices.
-            for user in node.users:
-                if user.args[1] >= len(result) and user.users:  # type: ignore[operator]
-                    self.missing.add(name, Unsupported("index outputs"), self._module(node))
-            return result + [self._stand_in(extra) for extra in node.meta["val"][len(result) :]]
-        if isinstance(result, np.ndarray):
-            return torch.tensor(result, dtype=torch.float32)
-        return settle(self.graph, result, node.name)
-
-    @staticmethod
-    def _stand_in(result: Any) -> Any:
-        """Lets the walk go on past a missing operation, to find the others."""
-        if not isinstance(result, torch.Tensor):
-            return result
-        shape = tuple(size if isinstance(size, int) else 1 for size in result.shape)
-        return View.of(Layer("missing", [], {}, {}, shape, Origin()))
-
-    def _track_writes(self, node: Node, dynamic: bool) -> None:
-        """An in-place operation is read as a plain one, unless another view of its memory is read later."""
-        schema = getattr(node.target, "_schema", None)
-        source = node.args[0] if node.args else None
-        shares = node.target is operator.getitem or (schema and any(r.alias_info for r in schema.returns))
-        if shares and isinstance(source, Node):
-            group = self.aliases[node] = self.aliases.setdefault(source, [source])
-            later = (self.position[user] > self.position[node] for alias in group for user in alias.users)
-            if dynamic and schema and schema.is_mutable and any(later):
-                raise _NeedsFunctionalForm
-            group.append(node)
-
-    @staticmethod
-    def _module(node: Node) -> str:
-        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        return str(paths[-1]) if paths else ""
-
-    def _origin(self, node: Node, operation: str) -> Origin:
-        parameters = self.program.graph_signature.inputs_to_parameters
-        if operation in ("linear", "conv1d", "conv2d", "batch_norm", "layer_norm"):
-            for source in node.all_input_nodes:
-                owner, _, leaf = parameters.get(source.name, "").rpartition(".")
-                if owner and leaf == "weight":
-                    return Origin(owner)
-        module = self._module(node)
-        return Origin(module, operation.replace("scaled_dot_product_", "").strip("_"), module in self.leaves)
+    def observe(self, inputs: Sequence[Array], names: Collection[str], see: Callable[[str, Array], None]) -> None:
+        scope = Scope()
+        shapes = input_shapes(self, scope, self._fixed, inputs)
+        self._trace(scope, shapes, inputs, lambda name, values: see(name, values) if name in names else None)

@@ -2,23 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
+from math import floor, prod
 from typing import Any
-
-import numpy as np
 
 from . import ops, views
 from .errors import Unsupported
 from .graph import Graph
 from .ops import activation, binary
-from .views import Value, View, reshape, take
+from .shapes import broadcast, is_exact_scale
+from .sizes import Dim, Number, compare, equal, is_whole
+from .views import Value, reshape, take
 
-Sizes = Sequence[int]
+Sizes = Sequence[Dim]
 
 
-def _each(values: Sizes | int, count: int) -> list[int]:
+def _each(values: Sizes | Dim, count: int) -> list[Dim]:
     """ATen lets one number stand for every axis."""
-    values = [values] if isinstance(values, int) else list(values)
+    values = [values] if is_whole(values) else list(values)
     return values * count if len(values) == 1 else values
 
 
@@ -118,12 +118,33 @@ def _adaptive_pool(mode: str, graph: Graph, x: Value, size: Sizes) -> Any:
     return [pooled] if mode == "max" else pooled
 
 
-def _nearest(coordinates: str, rounding: str, graph: Graph, x: Value, size: Sizes | None, scale: Any = None) -> Value:
-    return ops.resize(graph, x, size, scale, mode="nearest", coordinates=coordinates, rounding=rounding)
+def _step(mode: str, old: Dim, new: Dim, scale: Number, sides: Sizes) -> Number:
+    """How far apart PyTorch takes its samples. Where a size is kept or doubled, some kernels ignore the scale."""
+    shortcut = compare("==", new, old) if mode in ("nearest", "bilinear") else 0
+    if mode == "nearest":
+        small = compare(">=", 128, sum(sides)) if len(sides) == 2 else 0
+        shortcut = (shortcut + compare("==", new, 2 * old)) * small
+    return 1 / scale if shortcut == 0 else shortcut * (old / new) + (1 - shortcut) * (1 / scale)
+
+
+def _resize(mode: str, graph: Graph, x: Value, size: Sizes | None, scale: Any, **attrs: Any) -> Value:
+    """PyTorch applies a scale in doubles, which a layer's own "scale" doesn't."""
+    if not size and not all(map(is_exact_scale, scale)):
+        size = [floor(old * factor) for old, factor in zip(x.shape[2:], scale, strict=True)]
+        if attrs["coordinates"] != "align_corners":
+            steps = [_step(mode, *each, size) for each in zip(x.shape[2:], size, scale, strict=True)]
+            attrs["step"] = [1, *steps][-2:]
+    return ops.resize(graph, x, size, scale, mode=mode.removesuffix("-exact"), **attrs)
+
+
+def _nearest(exact: bool, graph: Graph, x: Value, size: Sizes | None, scale: Any = None) -> Value:
+    if exact:
+        return _resize("nearest-exact", graph, x, size, scale, coordinates="half_pixel", rounding="half_up")
+    return _resize("nearest", graph, x, size, scale, coordinates="asymmetric", rounding="floor")
 
 
 def _interpolate(mode: str, graph: Graph, x: Value, size: Sizes | None, corners: bool, scale: Any = None) -> Value:
-    return ops.resize(graph, x, size, scale, mode=mode, coordinates="align_corners" if corners else "half_pixel")
+    return _resize(mode, graph, x, size, scale, coordinates="align_corners" if corners else "half_pixel")
 
 
 def _pad(graph: Graph, x: Value, sides: Sizes, mode: str = "constant", value: float | None = None) -> Value:
@@ -187,7 +208,7 @@ def _round(graph: Graph, x: Value, decimals: int = 0) -> Value:
 
 
 def _glu(graph: Graph, x: Value, dim: int = -1) -> Value:
-    values, gates = ops.split(graph, x, dim, x.shape[dim] // 2)
+    values, gates = ops.split(graph, x, dim, [x.shape[dim] // 2] * 2)
     return binary(graph, "mul", values, activation(graph, gates, "sigmoid"))
 
 
@@ -216,10 +237,6 @@ def _expand(graph: Graph, x: Value, shape: Sizes, **_: Any) -> Value:
     return ops.expand(graph, x, [1 if size == -1 else size for size in shape])
 
 
-def _select(graph: Graph, x: Value, dim: int, index: int) -> Value:
-    return ops.gather(graph, x, dim, np.array(index))
-
-
 def _index(graph: Graph, x: Value, indices: Sequence[Value | None]) -> Value:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) > 1 or ops.fixed(given[0][1], "indices").dtype == bool:
@@ -228,19 +245,24 @@ def _index(graph: Graph, x: Value, indices: Sequence[Value | None]) -> Value:
 
 
 def _slice_scatter(
-    graph: Graph, x: Value, part: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+    graph: Graph, x: Value, part: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1
 ) -> Value:
     if step != 1:
         raise Unsupported("a step")
-    return ops.overwritten(graph, x, [range(x.shape[dim])[start:end].start] * x.ndim, part)
+    return ops.assigned(graph, x, dim, start or 0, part)
 
 
 def _roll(graph: Graph, x: Value, shifts: Sizes, dims: Sizes = ()) -> Value:
     if not dims:
         return reshape(graph, _roll(graph, reshape(graph, x, [-1]), shifts, [0]), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        cut = -shift % x.shape[dim]
-        x = ops.concat(graph, [take(graph, x, dim, slice(cut, None)), take(graph, x, dim, slice(cut))], dim)
+        size = x.shape[dim]
+        cut = -shift if -size < shift < size else -shift % size
+        x = (
+            ops.concat(graph, [take(graph, x, dim, slice(cut, None)), take(graph, x, dim, slice(cut))], dim)
+            if cut
+            else x
+        )
     return x
 
 
@@ -255,13 +277,39 @@ def _channel_shuffle(graph: Graph, x: Value, groups: int) -> Value:
 
 
 def _repeat_interleave(graph: Graph, x: Value, repeats: Any, dim: int | None = None, **_: Any) -> Value:
-    if not isinstance(repeats, int) or dim is None:
+    if not is_whole(repeats) or dim is None:
         raise Unsupported("without one count and an axis")
     return ops.repeat_each(graph, x, dim, repeats)
 
 
-def _operand(x: Any) -> Value:
-    return x if isinstance(x, View) else np.asarray(x, np.float32)
+def _filled(graph: Graph, shape: Sizes, value: Any = 0, **_: Any) -> Value:
+    return ops.expand(graph, ops.operand(graph, value), shape)
+
+
+def _arange(graph: Graph, *ends: Number, **_: Any) -> Value:
+    start, stop, step = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[:3]
+    return ops.count_up(graph, start, stop, step)
+
+
+def _meshgrid(graph: Graph, lines: Sequence[Value], indexing: str = "ij") -> list[Value]:
+    axes = [1, 0, *range(2, len(lines))] if indexing == "xy" and len(lines) > 1 else list(range(len(lines)))
+    lines = [
+        reshape(graph, x, [-1 if i == axis else 1 for i in range(len(axes))])
+        for x, axis in zip(lines, axes, strict=True)
+    ]
+    return [ops.expand(graph, x, broadcast(*(x.shape for x in lines))) for x in lines]
+
+
+def _layer_norm(
+    graph: Graph, x: Value, shape: Sizes, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Value:
+    all(map(equal, shape, x.shape[-len(shape) :]))  # PyTorch refuses any other sizes
+    return ops.layer_norm(graph, x, len(shape), eps, weight, bias)
+
+
+def _narrow(graph: Graph, x: Value, dim: int, start: Dim, length: Dim) -> Value:
+    first = start if start >= 0 else x.shape[dim] + start
+    return take(graph, x, dim, slice(first, first + length))
 
 
 def _unary(function: str, graph: Graph, x: Value) -> Value:
@@ -274,7 +322,7 @@ def _binary(kind: str, graph: Graph, a: Any, b: Any) -> Value:
 
 _UNARY = """relu relu6 sigmoid log_sigmoid silu selu tanh mish exp expm1 log log1p sqrt rsqrt abs neg reciprocal erf
     floor ceil trunc sign sin cos tan asin acos atan sinh cosh asinh acosh atanh"""
-_UNCHANGED = "alias clone contiguous detach lift_fresh_copy to _to_copy type_as"
+UNCHANGED = ["alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy", "to", "_to_copy", "type_as"]
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_unary, name) for name in _UNARY.split()},
@@ -304,12 +352,13 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "minimum": partial(_binary, "min"),
     "square": lambda g, x: binary(g, "mul", x, x),
     "addcmul": lambda g, base, a, b, value=1: _sum("add", g, base, binary(g, "mul", a, b), value),
-    "where": lambda g, mask, a, b: ops.where(g, mask, _operand(a), _operand(b)),
-    "masked_fill": lambda g, x, mask, value: ops.where(g, mask, _operand(value), x),
+    "where": lambda g, mask, a, b: ops.where(g, mask, a, b),
+    "masked_fill": lambda g, x, mask, value: ops.where(g, mask, value, x),
     # Products and windows.
     "linear": lambda g, x, weight, bias=None: ops.dense(g, x, weight, bias),
     **dict.fromkeys(("matmul", "mm", "bmm"), ops.matmul),
     **dict.fromkeys(("addmm", "baddbmm"), _add_product),
+    "outer": lambda g, a, b: binary(g, "mul", views.unsqueeze(g, a, [1]), b),
     "einsum": lambda g, equation, operands, path=None: ops.einsum(g, equation, operands),
     "scaled_dot_product_attention": _attention,
     **dict.fromkeys(("conv1d", "conv2d"), _conv),
@@ -319,15 +368,14 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "avg_pool3d": _local_average,
     **{f"adaptive_avg_pool{rank}d": partial(_adaptive_pool, "average") for rank in (1, 2)},
     **{f"adaptive_max_pool{rank}d": partial(_adaptive_pool, "max") for rank in (1, 2)},
-    **{f"upsample_nearest{rank}d": partial(_nearest, "asymmetric", "floor") for rank in (1, 2)},
-    **{f"_upsample_nearest_exact{rank}d": partial(_nearest, "half_pixel", "half_up") for rank in (1, 2)},
+    **{f"upsample_nearest{rank}d": partial(_nearest, False) for rank in (1, 2)},
+    **{f"_upsample_nearest_exact{rank}d": partial(_nearest, True) for rank in (1, 2)},
     **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d"), partial(_interpolate, "bilinear")),
     "upsample_bicubic2d": partial(_interpolate, "bicubic"),
     # Statistics.
     "batch_norm": _batch_norm,
-    "_native_batch_norm_legit_no_training": lambda g, *args: [_batch_norm(g, *args[:5], False, *args[5:])],
     "instance_norm": _instance_norm,
-    "layer_norm": lambda g, x, shape, w=None, b=None, eps=1e-5, *_: ops.layer_norm(g, x, len(shape), eps, w, b),
+    "layer_norm": _layer_norm,
     "group_norm": lambda g, x, groups, w=None, b=None, eps=1e-5, *_: ops.group_norm(g, x, groups, eps, w, b),
     "rms_norm": lambda g, x, shape, w=None, eps=None: ops.rms_norm(g, x, len(shape), 2**-23 if eps is None else eps, w),
     "softmax": lambda g, x, dim, dtype=None: ops.softmax(g, x, dim, False),
@@ -338,8 +386,20 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("norm", "linalg_vector_norm"), _norm),
     "var": _variance,
     "std": lambda g, *args, **kwargs: activation(g, _variance(g, *args, **kwargs), "sqrt"),
+    # Tensors that are made from sizes.
+    **dict.fromkeys(("empty", "zeros", "full"), _filled),
+    **dict.fromkeys(("new_empty", "new_zeros", "new_full"), lambda g, x, *args, **_: _filled(g, *args)),
+    **dict.fromkeys(
+        ("empty_like", "zeros_like", "full_like", "zero", "fill"), lambda g, x, value=0, **_: _filled(g, x.shape, value)
+    ),
+    "ones": lambda g, shape, **_: _filled(g, shape, 1),
+    "new_ones": lambda g, x, shape, **_: _filled(g, shape, 1),
+    "ones_like": lambda g, x, **_: _filled(g, x.shape, 1),
+    "scalar_tensor": lambda g, value, **_: _filled(g, (), value),
+    "arange": _arange,
+    "meshgrid": _meshgrid,
     # Moving elements.
-    **dict.fromkeys(_UNCHANGED.split(), lambda g, x, *args, **kwargs: x),
+    **dict.fromkeys(UNCHANGED, lambda g, x, *args, **kwargs: x),
     **dict.fromkeys(("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"), _dropout),
     **dict.fromkeys(("view", "reshape", "_unsafe_view"), reshape),
     **dict.fromkeys(("view_as", "reshape_as"), lambda g, x, other: reshape(g, x, other.shape)),
@@ -354,24 +414,20 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("expand", "broadcast_to"), _expand),
     "expand_as": lambda g, x, other: ops.expand(g, x, other.shape),
     "copy": lambda g, x, source, non_blocking=False: ops.expand(g, source, x.shape),
-    "fill": lambda g, x, value: ops.expand(g, _operand(value), x.shape),
-    "zero": lambda g, x: np.zeros(x.shape, np.float32),
     **dict.fromkeys(("repeat", "tile"), ops.tile),
     "repeat_interleave": _repeat_interleave,
     "slice": lambda g, x, dim=0, start=None, end=None, step=1: take(g, x, dim, slice(start, end, step)),
-    "narrow": lambda g, x, dim, start, length: take(g, x, dim, slice(start, start + length or None)),
-    "select": _select,
+    "narrow": _narrow,
+    "select": ops.select,
     "index": _index,
     "index_select": ops.gather,
     **dict.fromkeys(("split", "split_with_sizes"), lambda g, x, sizes, dim=0: ops.split(g, x, dim, sizes)),
     "chunk": lambda g, x, count, dim=0: ops.split(g, x, dim, -(-x.shape[dim] // count)),
-    "unbind": lambda g, x, dim=0: [_select(g, x, dim, index) for index in range(x.shape[dim])],
+    "unbind": lambda g, x, dim=0: [ops.select(g, x, dim, index) for index in range(x.shape[dim])],
     **dict.fromkeys(("cat", "concat", "concatenate"), lambda g, parts, dim=0: ops.concat(g, parts, dim)),
     "stack": lambda g, parts, dim=0: ops.concat(g, [views.unsqueeze(g, part, [dim]) for part in parts], dim),
     "slice_scatter": _slice_scatter,
-    "select_scatter": lambda g, x, part, dim, i: _slice_scatter(
-        g, x, views.unsqueeze(g, part, [dim]), dim, i, i + 1 or None
-    ),
+    "select_scatter": lambda g, x, part, dim, index: ops.assigned(g, x, dim, index, views.unsqueeze(g, part, [dim])),
     "roll": _roll,
     "flip": _flip,
     "pad": _pad,

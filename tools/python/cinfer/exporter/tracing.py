@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -12,24 +12,36 @@ from .errors import ExportError, Unsupported
 from .graph import VIEW_TYPES, Array, Graph, Layer, Origin
 from .patterns import recognise
 from .shapes import Shape
+from .sizes import Scope
 from .views import Value, View, layer_of
+
+BATCH = "batch"
 
 
 class FrontEnd(Protocol):
     examples: list[Array]
     half: bool  # the source itself computes in fp16
-    # Per input: may the batch, and the height and width, differ from the example's?
-    open_batch: list[bool]
-    open_size: list[bool]
+    size_names: list[list[str | None]]  # for each input and axis, the name of a size that may be open
 
-    def trace(self, shapes: Sequence[Shape]) -> Graph:
-        """Raises ShapeError if the source doesn't accept inputs of these shapes."""
+    def trace(self, scope: Scope, shapes: Sequence[Shape]) -> Graph:
+        """Raises ShapeError if the source doesn't accept such inputs, or SizeNeeded."""
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The source's own outputs."""
 
-    def observe(self, inputs: Sequence[Array], names: Collection[str]) -> Iterator[tuple[str, Array]]:
-        """The source's own values for the names in a graph's witnesses."""
+    def observe(self, inputs: Sequence[Array], names: Collection[str], see: Callable[[str, Array], None]) -> None:
+        """Shows the source's own values for those witnesses of the latest graph."""
+
+
+def input_shapes(source: FrontEnd, scope: Scope, fixed: Collection[str], like: Sequence[Array] = ()) -> list[Shape]:
+    """The shapes of the examples, or of other inputs, with a symbol for each size that is open."""
+    return [
+        tuple(
+            scope.symbol(name, size) if name and name not in fixed else size
+            for name, size in zip(names, x.shape, strict=True)
+        )
+        for names, x in zip(source.size_names, like or source.examples, strict=True)
+    ]
 
 
 def settle(graph: Graph, result: Any, name: str) -> Any:
@@ -85,7 +97,7 @@ def _pack_projections(graph: Graph, attention: Layer) -> None:
 
 def name_layers(graph: Graph) -> None:
     """A module's one layer gets the module's path, and any other `module.operation`. Repeats get _1, _2."""
-    helpers = (*VIEW_TYPES, "constant")
+    helpers = (*VIEW_TYPES, "constant", "range")
     operations: dict[str, set[str]] = defaultdict(set)
     for layer in graph.layers:
         if layer.type not in helpers:
@@ -95,7 +107,7 @@ def name_layers(graph: Graph) -> None:
     for layer in graph.layers:
         module, operation, leaf = layer.origin.module, layer.origin.operation, layer.origin.leaf
         if layer.type in helpers:
-            alone = leaf and not operations[module] and layer.type != "constant"
+            alone = leaf and not operations[module] and bool(layer.inputs)
             operation = "" if alone else layer.type
         elif leaf and len(operations[module]) == 1:
             operation = ""

@@ -9,11 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import prod
+from typing import Any
 
-import numpy as np
-
+from .errors import Unsupported
 from .graph import Array, Graph, Layer, Origin
-from .shapes import Shape, replaced, resolve
+from .shapes import Shape, replaced, resolve, slice_ends
+from .sizes import Dim, equal, hint, names_in, quotient
+
+_FAR = 2**31 - 1  # an index that stands for the end of any axis
 
 
 @dataclass(frozen=True)
@@ -50,27 +53,31 @@ class View:
 
     def regrouped(self, shape: Shape) -> View | None:
         """The view reshaped, or None if its factors don't divide that way."""
-        if self.row_major:
+        if self.row_major or 0 in shape:
             return View.of(self.base, shape)
         # A factor is keyed by its place in the base; splitting one extends its key.
-        waiting: list[tuple[tuple[int, ...], int]] = [((factor,), self.sizes[factor]) for factor in self.order]
+        waiting: list[tuple[tuple[int, ...], Dim]] = [((factor,), self.sizes[factor]) for factor in self.order]
         groups = []
         for wanted in shape:
             group = []
-            while wanted > 1:
+            while wanted != 1:
+                if not waiting:
+                    return None
                 key, size = waiting.pop(0)
-                if wanted % size:
-                    if size % wanted:
+                if quotient(wanted, size) is None:
+                    if quotient(size, wanted) is None:
                         return None
                     waiting.insert(0, ((*key, 1), size // wanted))
                     key, size = (*key, 0), wanted
                 group.append((key, size))
                 wanted //= size
             groups.append(group)
+        if waiting:
+            return None
         # Factors that are neighbours in the base and in one axis become one.
         ordered = sorted(factor for group in groups for factor in group)
         joined = {pair for group in groups for pair in pairwise(group)}
-        sizes: list[int] = []
+        sizes: list[Dim] = []
         numbers = {}
         for index, factor in enumerate(ordered):
             if index and (ordered[index - 1], factor) in joined:
@@ -85,24 +92,32 @@ class View:
     def arranged_as(self, other: View) -> bool:
         return (self.base.shape, self.sizes, self.axes) == (other.base.shape, other.sizes, other.axes)
 
-    def apply(self, values: Array) -> Array:
+    def apply(self, values: Array, size_of: Callable[[Dim], Any]) -> Array:
         """Rearranges an array of the base's shape."""
-        return values.reshape(self.sizes).transpose(self.order).reshape(self.shape)
-
-    def undo(self, values: Array) -> Array:
-        """Gives the base's arrangement of an array that broadcasts to the view."""
-        factored = np.broadcast_to(values, self.shape).reshape([self.sizes[factor] for factor in self.order])
-        return factored.transpose(np.argsort(self.order)).reshape(self.base.shape)
+        sizes, shape = ([int(size_of(size)) for size in each] for each in (self.sizes, self.shape))
+        return values.reshape(sizes).transpose(self.order).reshape(shape)
 
 
 # What the source's tensors become: a view if they depend on an input, else their values.
 Value = View | Array
 
 
+def stand_in(shape: Shape) -> View:
+    """A tensor that no layer computes: an empty one, or the result of a missing operation."""
+    return View.of(Layer("missing", [], {}, {}, shape, Origin()))
+
+
+def sizes_behind(values: Sequence[Any]) -> frozenset[str]:
+    """The open sizes on which those values depend that would be constants otherwise."""
+    return names_in(values).union(*(x.base.follows or () for x in values if isinstance(x, View)))
+
+
 def layer_of(graph: Graph, x: Value) -> Layer:
     """Emits what it takes for a layer to read `x`."""
     if not isinstance(x, View):
         return graph.emit("constant", [], {"value": x}, shape=list(x.shape))
+    if 0 in x.shape:
+        raise Unsupported("an empty tensor")
     layer = x.base
     if not x.row_major:
         layer = graph.emit("permute", [_reshaped(graph, layer, x.sizes)], order=x.order)
@@ -125,7 +140,7 @@ def _reshaped(graph: Graph, layer: Layer, shape: Shape) -> Layer:
     return graph.emit("reshape", [layer], shape=list(shape))
 
 
-def reshape(graph: Graph, x: Value, shape: Sequence[int]) -> Value:
+def reshape(graph: Graph, x: Value, shape: Sequence[Dim]) -> Value:
     target = resolve(tuple(shape), x.shape)
     if not isinstance(x, View):
         return x.reshape(target)
@@ -158,7 +173,7 @@ def unsqueeze(graph: Graph, x: Value, axes: Sequence[int]) -> Value:
 
 def squeeze(graph: Graph, x: Value, axes: Sequence[int] | None) -> Value:
     chosen = range(x.ndim) if axes is None else {axis % max(x.ndim, 1) for axis in axes}
-    return reshape(graph, x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in chosen])
+    return reshape(graph, x, [size for axis, size in enumerate(x.shape) if axis not in chosen or not equal(size, 1)])
 
 
 def rearranged(graph: Graph, x: Value, like: View) -> Value:
@@ -166,28 +181,45 @@ def rearranged(graph: Graph, x: Value, like: View) -> Value:
     return reshape(graph, permute(reshape(graph, x, like.sizes), like.order), like.shape)
 
 
+def _mirrored(index: Dim | None) -> Dim | None:
+    return None if index is None else -1 - index
+
+
+def _plainest(place: Dim, given: Dim, size: Dim) -> Dim:
+    """An end of a slice as a plain number if it can be one, counted from either end of the axis."""
+    if not names_in(place):
+        return place
+    return place - size if not names_in(place - size) and place - size < 0 and names_in(given) and place >= 0 else given
+
+
 def take(graph: Graph, x: Value, axis: int, part: slice) -> Value:
     """Slices one axis, by Python's rules."""
     axis %= x.ndim
+    start, stop, step = part.start, part.stop, 1 if part.step is None else part.step
     if not isinstance(x, View):
-        return x[(slice(None),) * axis + (part,)]
+        if not names_in([start, stop, step]):
+            return x[(slice(None),) * axis + (part,)]
+        x = View.of(layer_of(graph, x))
     size = x.shape[axis]
-    kept = range(size)[part]
-    if not kept:
-        return np.empty(replaced(x.shape, axis, 0), np.float32)
-    if kept.step < 0:
+    if step < 0:
         flipped = View.of(graph.emit("flip", [layer_of(graph, x)], axes=[axis]))
-        return take(graph, flipped, axis, slice(size - 1 - kept.start, size - 1 - kept.stop, -kept.step))
-    stop = None if kept.stop == size else kept.stop
-    if part.stop is not None and size < part.stop < 2**31 - 1:
-        stop = part.stop  # it bites in a larger image
-    if kept == range(size) and stop is None:
+        return take(graph, flipped, axis, slice(_mirrored(start), _mirrored(stop), -step))
+    start, stop = (
+        index if index is None or names_in(index) else min(max(index, -_FAR), _FAR) for index in (start or 0, stop)
+    )
+    start, stop = 0 if start == -_FAR else start, None if stop == _FAR else stop
+    first, end = slice_ends(size, start, stop)
+    if hint(end) <= hint(first) and end <= first:
+        return stand_in(replaced(x.shape, axis, 0))
+    if (first, end, step) == (0, size, 1):
         return x
-    attrs = {"start": kept.start, "stop": stop, "step": kept.step}
+    start, stop = (_plainest(at, given, size) for at, given in ((first, start), (end, stop)))
+    attrs = {"start": start, "stop": None if end == size else stop, "step": step}
     if x.row_major or len(x.axes[axis]) != 1:
         return View.of(graph.emit("slice", [layer_of(graph, x)], axis=axis, **attrs))
-    part_of_base = graph.emit("slice", [_reshaped(graph, x.base, x.sizes)], axis=x.axes[axis][0], **attrs)
-    return reshape(graph, permute(View.of(part_of_base), x.order), replaced(x.shape, axis, len(kept)))
+    factor = x.axes[axis][0]
+    part_of_base = graph.emit("slice", [_reshaped(graph, x.base, x.sizes)], axis=factor, **attrs)
+    return reshape(graph, permute(View.of(part_of_base), x.order), replaced(x.shape, axis, part_of_base.shape[factor]))
 
 
 def along_rows(graph: Graph, x: Value, emit: Callable[[Layer], Layer]) -> Value:

@@ -1,0 +1,34 @@
+#include "common/common.h"
+
+typedef struct {
+    ci_ints shape;
+    float start, step;
+} range;
+
+static const ci_attr attrs[] = {
+    {"shape", CI_ATTR_INTS, offsetof(range, shape), NULL, 1, (double)CI_MAX_ELEMENTS,
+     "The tensor's sizes; `[]` is a scalar.", .formulas = true},
+    {"start", CI_ATTR_FLOAT, offsetof(range, start), "0", -FLT_MAX, FLT_MAX, "The first element.", .formulas = true},
+    {"step", CI_ATTR_FLOAT, offsetof(range, step), "1", -FLT_MAX, FLT_MAX, "What each next element adds.",
+     .formulas = true},
+    {0}};
+
+static cinfer_status shape(ci_node *node) {
+    return ci_shape_of_list(&((const range *)node->attrs)->shape, &node->tensor.shape);
+}
+
+static float element(const ci_node *node, int64_t index) {
+    const range *r = node->attrs;
+    return (float)(r->start + (double)index * r->step);
+}
+
+const ci_layer_type ci_range_type = {
+    .name = "range",
+    .help = "Evenly spaced numbers, in row-major order. With formulas it gives a grid's coordinates, or a size as a "
+            "number.",
+    .attrs = attrs,
+    .attrs_size = sizeof(range),
+    .shape = shape,
+    .layout = CI_LAYOUT_WEIGHT,
+    .element = element,
+};
