@@ -321,6 +321,62 @@ def test_a_full_standard_output_is_an_error(photo, verb):
         assert process.stderr.read() == b"infer: standard output: No space left on device\n"
 
 
+@pytest.mark.parametrize(
+    ("arguments", "listed", "message"),
+    [
+        (["--save", "a.png", "b.png"], "", "named like an image"),
+        (["a.png", "--save-input", "new.JPG"], "", "named like an image"),
+        (["a.png", "--draw", "x.npy"], "", "named like a tensor"),
+        (["a.png", "--draw", "./a.png"], "", "--draw would replace a.png"),
+        (["link.png", "--draw", "a.png"], "", "--draw would replace link.png"),
+        (["b.png", "data", "--draw", "data/out.png"], "", "--draw would replace data/out-2.png"),
+        (["--draw", "a.png", "b.png"], "", "looks like the first of the inputs"),
+        (["--save", "x.npy", "y.npy"], "", "looks like the first of the inputs"),
+        (["x.npy", "--save", "x.npy"], "", "--save would replace x.npy"),
+        (["-", "--save-input", "x.npy"], "a.png\nx.npy\n", "--save-input would replace x.npy"),
+        (["-", "--draw", "a.png"], "b.png\n", "--draw would replace a.png"),
+        (["a.png", "--save", "model.json"], "", "--save would replace model.json"),
+        (["a.png", "--save", "model.safetensors"], "", "--save would replace model.safetensors"),
+        (["a.png", "--draw", "labels.txt"], "", "--draw would replace labels.txt"),
+        (["a.png", "--save", "new.npy", "--save-input", "data/../new.npy"], "", "name the same file"),
+    ],
+)
+def test_an_output_never_replaces_an_input(tmp_path, arguments, listed, message):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+
+    write_model(tmp_path, MEAN_COLOR, image={}, weights={"spare": [1]}, task="classify", labels="labels.txt")
+    (tmp_path / "labels.txt").write_text("red\ngreen\nblue")
+    for name in ["a.png", "b.png", "data/out-2.png"]:
+        paint(tmp_path / name)
+    for name in ["x.npy", "y.npy"]:
+        np.save(tmp_path / name, np.zeros((1, 3, 5, 6)))
+    (tmp_path / "link.png").symlink_to("a.png")
+    before = contents()
+    assert message in infer("model.json", *arguments, cwd=tmp_path, stdin=listed.encode(), status=2).err
+    assert contents() == before
+
+
+def test_a_run_replaces_its_own_earlier_outputs(tmp_path):
+    for color in ["red", "blue"]:
+        paths = [paint(tmp_path / "a.png", color, (99, 99))] * 2
+        for order in [["--save", "y.npy", "--draw", "out.png"], ["--draw", "out.png", "--save", "y.npy"]]:
+            infer(color_model(tmp_path), *order, *paths, "-", cwd=tmp_path)
+    Image.open(tmp_path / "out.png").verify()
+    assert Image.open(tmp_path / "out-2.png").getpixel((90, 90)) == (0, 0, 255)
+    assert np.load(tmp_path / "y.npy").tolist() == [[0, 0, 1]] * 2
+
+
+def test_a_tensor_that_shrinks_during_the_run_is_an_error(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((40_000, 4), np.float32))
+    with start(write_model(tmp_path, shape=["batch", 4]), tmp_path / "x.npy", "--json", "--batch", 8) as process:
+        first = process.stdout.readline()  # and now the full pipe holds the command up
+        os.truncate(tmp_path / "x.npy", 4096)
+        rest, errors = process.communicate(timeout=60)
+    assert process.returncode == 1 and b"it shrank while it was read" in errors
+    assert "error" not in json.loads(first) and "error" in json.loads(rest.splitlines()[-1])
+
+
 def test_saving_keeps_a_link_and_permissions(tmp_path, photo):
     (tmp_path / "real.npy").touch(0o600)
     (tmp_path / "link.npy").symlink_to("real.npy")

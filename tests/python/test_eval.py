@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from command import DEVICES, color_model, infer, measure, write_model
+from command import DEVICES, MEAN_COLOR, color_model, infer, measure, write_model
 from conftest import ROOT
 from PIL import Image
 from safetensors.torch import load_file
@@ -123,6 +123,13 @@ def test_synsets_in_the_metadata(tmp_path):
     metadata = {"synsets": ["n00000001", "n00000005", "n00000007"]}
     model.write_text(json.dumps({**json.loads(model.read_text()), "metadata": metadata}))
     assert "top-1   100.00%" in infer("eval", model, data).out
+
+
+@pytest.mark.parametrize("labels", [{}, {"labels": ["x", "y", "z"]}])
+def test_fewer_folders_than_classes_by_order_get_a_notice(tmp_path, labels):
+    model = write_model(tmp_path, MEAN_COLOR, image={}, task="classify", **labels)
+    [notice] = infer("eval", model, class_folders(tmp_path, a="red", c="blue")).err.splitlines()
+    assert "3 classes but there are 2 folders" in notice and "sorted order" in notice
 
 
 def test_a_misspelt_folder_is_an_error(tmp_path):

@@ -226,8 +226,6 @@ static void check_flags(const arguments *args) {
     for (size_t i = 0; i < sizeof rules / sizeof *rules; i++)
         if (rules[i].misplaced)
             usage_error("infer %s does not take %s", verb_names[args->verb], rules[i].what);
-    if (args->save && args->save_input && strcmp(args->save, args->save_input) == 0)
-        usage_error("--save and --save-input name the same file");
 }
 
 void parse_arguments(int argc, char **argv, arguments *args) {
@@ -238,6 +236,8 @@ void parse_arguments(int argc, char **argv, arguments *args) {
     }
     *args = (arguments){.devices = {"auto"}, .device_count = 1};
     require(cinfer_options_create(&args->options));
+    char **words =
+        memcpy(allocated(calloc((size_t)argc, sizeof *argv)), argv, (size_t)argc * sizeof *argv); /* in order */
     for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
         if (flag == ':')
             usage_error("%s needs a value", argv[optind - 1]);
@@ -250,5 +250,9 @@ void parse_arguments(int argc, char **argv, arguments *args) {
         take_flag(args, flag, optarg ? optarg : "");
     }
     take_operands(args, argv + optind, argc - optind);
+    for (int i = 1; args->input_count && i < argc; i++)
+        if (words[i] == args->inputs[0])
+            args->before_inputs = words[i - 1];
+    free((void *)words);
     check_flags(args);
 }

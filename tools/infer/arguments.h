@@ -30,6 +30,7 @@ typedef struct {
     int threads, top, runs; /* 0 where not given */
     bool json;
     const char *save, *save_input, *draw;
+    const char *before_inputs; /* the word just before the first input, where a glob would put a file */
 } arguments;
 
 /* Exits after --help and --version, and on wrong usage. */

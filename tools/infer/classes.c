@@ -51,7 +51,7 @@ static int class_of(const cinfer_model *model, int output, const cJSON *synsets,
     return best;
 }
 
-void match_folders(const cinfer_model *model, int output, struct dirent *const *folders, int count, int *classes) {
+bool match_folders(const cinfer_model *model, int output, struct dirent *const *folders, int count, int *classes) {
     const int labels = cinfer_model_label_count(model, output);
     cJSON *metadata = cJSON_Parse(cinfer_model_metadata(model));
     const cJSON *synsets = cJSON_GetObjectItemCaseSensitive(metadata, "synsets");
@@ -65,16 +65,14 @@ void match_folders(const cinfer_model *model, int output, struct dirent *const *
     }
     cJSON_Delete(metadata);
     if (unnamed < 0)
-        return;
+        return true;
 
     const char *name = folders[unnamed]->d_name;
     if (!order_agrees || (labels && count > labels) || (labels && count < labels && starts_with_synset(name)))
         die(EXIT_FAILED,
             "folder \"%s\" matches %s of the model's %d labels, and sorted order doesn't fit the %d folders", name,
             classes[unnamed] == AMBIGUOUS ? "several" : "none", labels, count);
-    if (labels && count < labels)
-        say("folder \"%s\" matches no label, so the %d folders count as the first classes, in sorted order", name,
-            count);
     for (int i = 0; i < count; i++)
         classes[i] = i;
+    return false;
 }

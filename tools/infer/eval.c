@@ -19,6 +19,7 @@ typedef struct {
     struct dirent **folders;
     int *classes;
     int folder_count;
+    bool by_order; /* and not yet compared with the output's size */
     idx_array images, labels;
 
     int64_t count, failed, top1, top5;
@@ -88,7 +89,7 @@ static void open_folder(evaluation *e, const cinfer_model *model) {
     while (output < cinfer_model_output_count(model) && cinfer_model_task(model, output) != CINFER_TASK_CLASSIFY)
         output++;
     e->classes = allocated(calloc((size_t)e->folder_count, sizeof *e->classes));
-    match_folders(model, output, e->folders, e->folder_count, e->classes);
+    e->by_order = !match_folders(model, output, e->folders, e->folder_count, e->classes);
 }
 
 static void list(pipeline *p, void *user) {
@@ -107,11 +108,23 @@ static void list(pipeline *p, void *user) {
 
 /* ---------------------------------------------------------------- scoring */
 
+/* With a class missing, each folder after it stands for the wrong one. */
+static void compare_counts(evaluation *e, const cinfer_tensor *output) {
+    const int64_t classes = elements_of(output->shape + 1, output->rank - 1);
+    if (e->folder_count < classes)
+        say("the model has %lld classes but there are %d folders, whose names match no labels: they count as the first "
+            "classes, in sorted order",
+            (long long)classes, e->folder_count);
+    e->by_order = false;
+}
+
 /* Gives NULL, or the input's error. Most inputs are settled by their top five; only the rest rank every class. */
 static const char *score(evaluation *e, const item *it, int limit) {
     const cinfer_results *results = it->batch->results;
     if (cinfer_results_task(results, shown_output(results)) != CINFER_TASK_CLASSIFY)
         die(EXIT_FAILED, "%s: eval needs an output whose \"task\" is \"classify\"", e->args->model);
+    if (e->by_order)
+        compare_counts(e, cinfer_results_output(results, shown_output(results)));
     const int label = it->source->table ? e->labels.data[it->row] : it->source->label;
     const cinfer_finding *const *findings;
     int count;

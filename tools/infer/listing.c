@@ -1,11 +1,12 @@
 #include "listing.h"
 
+#include "guard.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -23,7 +24,17 @@ const char *open_regular(const char *path, int *file, size_t *size) {
     return NULL;
 }
 
-static bool has_extension(const char *path, const char *extension) {
+const char *read_at(int file, size_t offset, size_t size, void *to) {
+    for (size_t done = 0; done < size;) {
+        const ssize_t got = pread(file, (char *)to + done, size - done, (off_t)(offset + done));
+        if (got <= 0)
+            return got ? strerror(errno) : "it shrank while it was read";
+        done += (size_t)got;
+    }
+    return NULL;
+}
+
+bool has_extension(const char *path, const char *extension) {
     const char *dot = strrchr(path, '.');
     return dot && strcasecmp(dot + 1, extension) == 0;
 }
@@ -48,13 +59,19 @@ bool is_folder(const char *path) {
     return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
 }
 
-/* A file that is named like an image counts even if it is none, so that a damaged one is reported. */
-static bool is_image(const char *path) {
+bool has_image_extension(const char *path) {
     static const char *const extensions[] = {"jpg", "jpeg", "png",  "webp", "bmp",  "gif", "pgm",
                                              "ppm", "pnm",  "heic", "heif", "avif", "tif", "tiff"};
     for (size_t i = 0; i < sizeof extensions / sizeof *extensions; i++)
         if (has_extension(path, extensions[i]))
             return true;
+    return false;
+}
+
+/* A file that is named like an image counts even if it is none, so that a damaged one is reported. */
+static bool is_image(const char *path) {
+    if (has_image_extension(path))
+        return true;
     int file;
     size_t size;
     if (open_regular(path, &file, &size))
@@ -71,7 +88,7 @@ typedef struct ancestor {
     struct stat facts;
 } ancestor;
 
-static int64_t walk(pipeline *p, const char *path, int label, const ancestor *parent) {
+static int64_t walk(const char *path, visitor visit, void *user, const ancestor *parent) {
     ancestor self = {parent};
     struct dirent **entries;
     const bool found = stat(path, &self.facts) == 0;
@@ -80,16 +97,16 @@ static int64_t walk(pipeline *p, const char *path, int label, const ancestor *pa
             return 0;
     const int count = read_folder(path, &entries);
     if (count < 0) {
-        add_failure(p, path, strerror(errno));
+        visit(user, path, strerror(errno));
         return 1;
     }
     int64_t added = 0;
     for (int i = 0; i < count; i++) {
         char *child = join_path(path, entries[i]->d_name);
         if (entries[i]->d_type != DT_REG && is_folder(child)) {
-            added += walk(p, child, label, &self);
+            added += walk(child, visit, user, &self);
         } else if (is_image(child)) {
-            pipeline_add(p, child, label, NULL, NULL);
+            visit(user, child, NULL);
             added++;
         }
         free(child);
@@ -99,24 +116,24 @@ static int64_t walk(pipeline *p, const char *path, int label, const ancestor *pa
     return added;
 }
 
-int64_t list_folder(pipeline *p, const char *path, int label) { return walk(p, path, label, NULL); }
+int64_t walk_folder(const char *path, visitor visit, void *user) { return walk(path, visit, user, NULL); }
+
+typedef struct {
+    pipeline *p;
+    int label;
+} destination;
+
+static void add_found(void *user, const char *path, const char *problem) {
+    const destination *to = user;
+    guard_input(path);
+    pipeline_add(to->p, path, to->label, problem ? formatted("%s", problem) : NULL, NULL);
+}
+
+int64_t list_folder(pipeline *p, const char *path, int label) {
+    return walk_folder(path, add_found, &(destination){p, label});
+}
 
 /* ---------------------------------------------------------------- tensors */
-
-const char *map_npy(const char *path, table *mapped) {
-    int file;
-    *mapped = (table){0};
-    const char *problem = open_regular(path, &file, &mapped->mapped_bytes);
-    if (problem)
-        return problem;
-    mapped->mapping = mmap(NULL, mapped->mapped_bytes, PROT_READ, MAP_PRIVATE, file, 0);
-    if (mapped->mapping == MAP_FAILED)
-        problem = mapped->mapped_bytes ? strerror(errno) : "the file is empty";
-    else if ((problem = npy_parse(mapped->mapping, mapped->mapped_bytes, &mapped->tensor)))
-        munmap(mapped->mapping, mapped->mapped_bytes);
-    close(file);
-    return problem;
-}
 
 /* Gives a lone input its batch axis, and returns NULL or why the model can't take the rows. */
 static char *fit_rows(const cinfer_model *model, npy_array *tensor) {
@@ -144,22 +161,23 @@ static char *fit_rows(const cinfer_model *model, npy_array *tensor) {
 }
 
 static void list_tensor(pipeline *p, const cinfer_model *model, const char *path) {
-    table mapped;
-    const char *problem = map_npy(path, &mapped);
+    table mapped = {0};
+    const char *problem = npy_open(path, &mapped.tensor);
     if (problem) {
         add_failure(p, path, problem);
         return;
     }
-    char *misfit = fit_rows(model, &mapped.tensor);
-    mapped.rows = mapped.tensor.shape[0];
+    char *misfit = fit_rows(model, &mapped.tensor.array);
+    mapped.rows = mapped.tensor.array.shape[0];
     if (misfit)
-        munmap(mapped.mapping, mapped.mapped_bytes);
+        npy_close(&mapped.tensor);
     pipeline_add(p, path, 0, misfit, misfit ? NULL : memcpy(allocated(malloc(sizeof mapped)), &mapped, sizeof mapped));
 }
 
 /* ---------------------------------------------------------------- arguments */
 
 static void list_path(pipeline *p, const cinfer_model *model, const char *path) {
+    guard_input(path);
     if (is_folder(path)) {
         if (!list_folder(p, path, 0))
             add_failure(p, path, "the folder holds no images");

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_HEADER_BYTES = 10000 }; /* NumPy's own limit */
+enum { MAX_HEADER_BYTES = NPY_MOST_HEADER_BYTES - 12 };
 #define MAX_ELEMENTS ((int64_t)1 << 40)
 
 static const char damaged[] = "its .npy header is damaged", truncated[] = "the .npy file is truncated";
@@ -79,7 +79,7 @@ const char *npy_parse(const void *bytes, size_t size, npy_array *array) {
     if (order != 'T' && order != 'F')
         return damaged;
     array->fortran_order = order == 'T';
-    array->data = file + start + length;
+    array->data_at = start + length;
     return (uint64_t)(array->count * array->item_bytes) > size - start - length ? truncated : NULL;
 }
 

@@ -7,15 +7,18 @@
 #define NPY_MAGIC "\x93NUMPY"
 
 typedef struct {
-    const unsigned char *data;
-    char kind; /* 'f', 'i', 'u' or 'b' */
+    size_t data_at;            /* in the file */
+    const unsigned char *data; /* for the caller to set */
+    char kind;                 /* 'f', 'i', 'u' or 'b' */
     int item_bytes;
     bool big_endian, fortran_order;
     int rank;
     int64_t shape[CINFER_MAX_RANK], count;
 } npy_array;
 
-/* Gives NULL, or what is wrong with the file. The array points into `bytes`. */
+enum { NPY_MOST_HEADER_BYTES = 12 + 10000 }; /* NumPy's own limit */
+
+/* Gives NULL, or what is wrong with a file of `size` bytes. It reads at most the first NPY_MOST_HEADER_BYTES. */
 const char *npy_parse(const void *bytes, size_t size, npy_array *array);
 /* Converts `count` elements, in row-major order, from number `first` on. */
 void npy_read(const npy_array *array, int64_t first, int64_t count, float *to);

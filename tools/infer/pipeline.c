@@ -5,12 +5,11 @@
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <time.h>
 
 /* For files and pixels on their way to a net. One input that needs more goes through alone. */
 #define MEMORY_BUDGET ((size_t)1 << 30)
-enum { LANES_PER_GPU = 3, MAX_OPEN_TABLES = 4096, PATIENCE_MS = 100 };
+enum { LANES_PER_GPU = 3, MAX_OPEN_TABLES = 256, PATIENCE_MS = 100 };
 
 /* The unbatched items up to `end` that can run together, with the failed ones among them. */
 typedef struct {
@@ -268,14 +267,15 @@ static void free_item(item *it) {
         free(it->batch);
     }
     if (is_last_row(it)) {
-        const table *rows = it->source->table;
-        if (rows && rows->mapping)
-            munmap(rows->mapping, rows->mapped_bytes);
+        table *rows = it->source->table;
+        if (rows && !rows->images)
+            npy_close(&rows->tensor);
         free(it->source->table);
         free(it->source->error);
         free(it->source);
     }
     cinfer_image_free(it->image);
+    free(it->values);
     free(it->error);
     free(it);
 }

@@ -5,14 +5,12 @@
 
 #include "arguments.h"
 #include "idx.h"
-#include "npy.h"
+#include "npy_file.h"
 
 /* A file with many inputs in it: a tensor's rows, or labelled images. */
 typedef struct {
     int64_t rows;
-    npy_array tensor; /* its first axis runs over the rows */
-    void *mapping;
-    size_t mapped_bytes;
+    npy_file tensor; /* its first axis runs over the rows */
     const idx_array *images, *labels;
 } table;
 
@@ -39,6 +37,7 @@ typedef struct item {
     size_t bytes; /* of the memory budget */
 
     cinfer_image *image; /* or NULL for a tensor's row */
+    float *values;
     int rank;
     int64_t shape[CINFER_MAX_RANK]; /* as a batch of one */
 

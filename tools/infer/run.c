@@ -1,4 +1,5 @@
 /* infer MODEL.json INPUT... */
+#include "guard.h"
 #include "listing.h"
 #include "printing.h"
 #include "saving.h"
@@ -90,13 +91,17 @@ static void find_shapes(session *s, cinfer_net *net) {
 }
 
 static cinfer_tensor read_tensor(const char *path) {
-    table file;
-    const char *problem = map_npy(path, &file);
+    npy_file file;
+    const char *problem = npy_open(path, &file);
+    cinfer_tensor tensor = {.rank = file.array.rank};
+    memcpy(tensor.shape, file.array.shape, sizeof tensor.shape);
+    if (!problem) {
+        tensor.data = allocated(calloc((size_t)file.array.count, sizeof(float)));
+        problem = npy_load(&file, 0, file.array.count, tensor.data);
+    }
     if (problem)
         die(EXIT_FAILED, "%s: %s", path, problem);
-    cinfer_tensor tensor = {allocated(calloc((size_t)file.tensor.count, sizeof(float))), .rank = file.tensor.rank};
-    memcpy(tensor.shape, file.tensor.shape, sizeof tensor.shape);
-    npy_read(&file.tensor, 0, file.tensor.count, tensor.data);
+    npy_close(&file);
     return tensor;
 }
 
@@ -126,6 +131,7 @@ static void run_together(session *s) {
 }
 
 int run_command(const arguments *args, const cinfer_model *model) {
+    guard_outputs(args);
     catch_signals();
     session s = {args, model, {rows_open(args->save), rows_open(args->save_input)}};
     if (cinfer_model_input_count(model) > 1) {

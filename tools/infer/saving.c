@@ -1,8 +1,12 @@
 #include "saving.h"
 
+#include "guard.h"
+#include "listing.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #include <zlib.h>
 
 static unsigned char *deflate_for_png(const unsigned char *bytes, int size, int *packed_size, int quality) {
@@ -79,14 +83,23 @@ void rows_commit(row_file *files, int count) {
 
 /* ---------------------------------------------------------------- drawings */
 
-static void write_piece(void *file, void *bytes, int size) { output_write(file, bytes, (size_t)size); }
+/* A text chunk, with its checksum, that follows the header of each drawing. */
+enum { PNG_HEADER_BYTES = 33 };
+static const char signature[] = "\0\0\0\x0FtEXtSoftware\0cinfer"
+                                "\xFA\x7C\x8F\x03";
 
-static char *numbered(const char *name, int64_t number) {
+static void write_signed(void *file, void *png, int size) {
+    output_write(file, png, PNG_HEADER_BYTES);
+    output_write(file, signature, sizeof signature - 1);
+    output_write(file, (const char *)png + PNG_HEADER_BYTES, (size_t)size - PNG_HEADER_BYTES);
+}
+
+char *drawing_name(const char *name, int64_t number) {
     const char *dot = strrchr(name, '.');
     if (!dot || strchr(dot, '/'))
         dot = name + strlen(name);
-    return number == 1 ? formatted("%s", name)
-                       : formatted("%.*s-%lld%s", (int)(dot - name), name, (long long)number, dot);
+    return number < 2 ? formatted("%s", name)
+                      : formatted("%.*s-%lld%s", (int)(dot - name), name, (long long)number, dot);
 }
 
 const char *save_drawing(const char *name, int64_t number, const item *it, int output) {
@@ -97,9 +110,10 @@ const char *save_drawing(const char *name, int64_t number, const item *it, int o
     uint8_t *rgb = allocated(malloc(3 * (size_t)width * (size_t)height));
     const cinfer_status status = cinfer_results_draw(it->batch->results, output, it->slot, it->image, rgb);
     if (status == CINFER_OK) {
-        char *path = numbered(name, number);
+        char *path = drawing_name(name, number);
+        guard_drawing(path);
         output_file file = output_open(path);
-        if (!stbi_write_png_to_func(write_piece, &file, width, height, 3, rgb, 0))
+        if (!stbi_write_png_to_func(write_signed, &file, width, height, 3, rgb, 0))
             allocated(NULL);
         output_close(&file);
         output_commit(&file);
@@ -107,4 +121,21 @@ const char *save_drawing(const char *name, int64_t number, const item *it, int o
     }
     free(rgb);
     return status == CINFER_OK ? NULL : cinfer_last_error();
+}
+
+/* ---------------------------------------------------------------- earlier files */
+
+bool is_foreign(const char *path) {
+    int file;
+    size_t size;
+    if (open_regular(path, &file, &size))
+        return false;
+    char start[NPY_HEADER_BYTES] = {0}, ours[NPY_HEADER_BYTES];
+    read_at(file, 0, size < sizeof start ? size : sizeof start, start);
+    close(file);
+    npy_header(NULL, 0, ours);
+    if (!memcmp(start, NPY_MAGIC, strlen(NPY_MAGIC)))
+        return memcmp(start, ours, (size_t)((char *)memchr(ours, '(', sizeof ours) - ours)) != 0;
+    return cinfer_image_format(start, sizeof start) &&
+           memcmp(start + PNG_HEADER_BYTES, signature, sizeof signature - 1) != 0;
 }

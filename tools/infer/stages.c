@@ -1,7 +1,6 @@
 /* What the pipeline's threads do with an input: load it, and run it in a batch. */
 #include "listing.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -24,16 +23,6 @@ bool same_shape(const item *a, const item *b) {
 
 /* These give NULL, or what went wrong. */
 
-static const char *read_all(int file, char *bytes, size_t size) {
-    for (size_t done = 0; done < size;) {
-        const ssize_t got = pread(file, bytes + done, size - done, (off_t)done);
-        if (got <= 0)
-            return got ? strerror(errno) : "it shrank while it was read";
-        done += (size_t)got;
-    }
-    return NULL;
-}
-
 static const char *decode_bytes(pipeline *p, item *it, const char *bytes, size_t size) {
     int width, height;
     if (cinfer_image_measure(bytes, size, &width, &height) != CINFER_OK)
@@ -50,12 +39,12 @@ static const char *read_image(pipeline *p, item *it, int file, size_t size) {
     char start[SIGNATURE_BYTES];
     if (size > INT32_MAX)
         return "it is past the limit of 2 GiB for an image file";
-    if (size > 1 << 20 && !read_all(file, start, sizeof start) && !cinfer_image_format(start, sizeof start))
+    if (size > 1 << 20 && !read_at(file, 0, sizeof start, start) && !cinfer_image_format(start, sizeof start))
         return decode_bytes(p, it, start, sizeof start);
 
     pipeline_reserve(p, it, size);
     char *bytes = malloc(size + 1);
-    const char *problem = bytes ? read_all(file, bytes, size) : "out of host memory";
+    const char *problem = bytes ? read_at(file, 0, size, bytes) : "out of host memory";
     if (!problem)
         problem = decode_bytes(p, it, bytes, size);
     free(bytes);
@@ -86,9 +75,13 @@ void load_item(pipeline *p, const cinfer_model *model, item *it) {
     const table *rows = it->source->table;
     const char *problem = it->source->error;
     if (rows && !rows->images) {
-        it->rank = rows->tensor.rank;
-        memcpy(it->shape, rows->tensor.shape, sizeof it->shape);
+        it->rank = rows->tensor.array.rank;
+        memcpy(it->shape, rows->tensor.array.shape, sizeof it->shape);
         it->shape[0] = 1;
+        const int64_t count = elements_of(it->shape, it->rank);
+        pipeline_reserve(p, it, (size_t)count * sizeof(float));
+        it->values = allocated(malloc((size_t)count * sizeof(float)));
+        problem = npy_load(&rows->tensor, it->row * count, count, it->values);
     } else if (!problem && !(problem = load_image(p, it))) {
         it->rank = 4;
         if (cinfer_model_image_shape(model, it->image, it->shape) != CINFER_OK) {
@@ -146,8 +139,7 @@ static cinfer_status predict(const arguments *args, cinfer_net *net, item **item
         const item *it = items[i < b->count ? i : b->count - 1];
         images[i] = it->image;
         if (!it->image)
-            npy_read(&it->source->table->tensor, it->row * row_count, row_count,
-                     (float *)b->input.data + i * row_count);
+            memcpy((float *)b->input.data + i * row_count, it->values, (size_t)row_count * sizeof(float));
     }
     cinfer_status status = images[0] ? cinfer_net_predict(net, images, padded, &b->results)
                                      : cinfer_net_predict_tensors(net, &b->input, 1, &b->results);

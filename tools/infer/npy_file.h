@@ -1,0 +1,15 @@
+/* Reading a .npy file piece by piece. It is not mapped, since a mapped file that shrinks kills the process. */
+#pragma once
+
+#include "npy.h"
+
+typedef struct {
+    npy_array array; /* its `data` is NULL unless it is held whole */
+    int descriptor;
+} npy_file;
+
+/* These two give NULL, or what is wrong with the file. */
+const char *npy_open(const char *path, npy_file *file);
+/* As npy_read. Any thread may call it. */
+const char *npy_load(const npy_file *file, int64_t first, int64_t count, float *to);
+void npy_close(npy_file *file);
