@@ -185,7 +185,7 @@ cinfer_status ci_draft_add_weights(ci_draft *draft, const ci_weight *weights, in
 cinfer_status ci_draft_read_weights(ci_draft *draft, const ci_source *source) {
     ci_weight *weights;
     int count;
-    CI_TRY(ci_safetensors_read(&draft->model->pool, source, &weights, &count));
+    CI_TRY(ci_safetensors_read(&draft->model->pool, source, draft->export_id, &weights, &count));
     return ci_draft_add_weights(draft, weights, count);
 }
 

@@ -29,6 +29,7 @@ typedef struct {
     cinfer_model *model; /* its pool holds what lasts, and its counts follow the additions */
     ci_pool scratch;
     const char *path;          /* of the model's file, or NULL */
+    const char *export_id;     /* which its weights must not contradict, or NULL */
     ci_entry *inputs, *layers; /* the latest of each */
     ci_weight_batch *batches;
 } ci_draft;

@@ -100,18 +100,6 @@ static cinfer_status sort_weights(ci_draft *draft) {
 
 /* ---------------------------------------------------------------- outputs */
 
-/* Looks through views such as a final flatten. A log-softmax doesn't count: its scores still need a softmax. */
-static bool ends_in_softmax(const cinfer_model *model, const ci_layer *layer) {
-    while (layer->type && layer->type->layout == CI_LAYOUT_VIEW)
-        layer = &model->layers[layer->inputs[0]];
-    if (!layer->type || strcmp(layer->type->name, "softmax") != 0)
-        return false;
-    for (const ci_attr *attr = layer->type->attrs; attr->key; attr++)
-        if (!strcmp(attr->key, "log"))
-            return !*((const bool *)((const char *)layer->attrs + attr->offset));
-    return true;
-}
-
 static cinfer_status parse_output(ci_draft *draft, const sorter *sort, const cJSON *object, ci_output *output) {
     static const char *const tasks[] = {"", "classify", "detect", "segment", NULL};
     static const ci_attr task[] = {{"task", CI_ATTR_CHOICE, offsetof(ci_output, task), "", .choices = tasks}, {0}};
@@ -130,8 +118,7 @@ static cinfer_status parse_output(ci_draft *draft, const sorter *sort, const cJS
     const cJSON *labels = ci_json_get(object, "labels");
     if (labels)
         CI_TRY(ci_labels_parse(&model->pool, labels, draft->path, output));
-    return ci_decoding_parse(&model->pool, object, output->task, ends_in_softmax(model, &entry->layer),
-                             &output->decoding);
+    return ci_decoding_parse(&model->pool, object, model, output);
 }
 
 static cinfer_status parse_outputs(ci_draft *draft, const sorter *sort, const cJSON *list) {

@@ -47,7 +47,10 @@ static cinfer_status read_file(ci_pool *pool, const char *path, ci_output *outpu
     for (int i = 0; i < count; i++) {
         char *line = text;
         text += line_span(line);
-        line[strcspn(line, "\r\n")] = 0;
+        size_t length = strcspn(line, "\r\n");
+        while (strspn(line, " \t") < length && strchr(" \t", line[length - 1])) /* a label may be a lone space */
+            length--;
+        line[length] = 0;
         labels[i] = line;
     }
     output->labels = labels;

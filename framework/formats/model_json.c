@@ -31,6 +31,7 @@ static cinfer_status get_objects(const cJSON *root, const char *key, const cJSON
 static cinfer_status read_weights(ci_draft *draft, const cJSON *root, const ci_source *in_memory) {
     const char *name;
     CI_TRY(ci_json_string(root, "weights", false, &name));
+    CI_TRY(ci_json_string(root, "export_id", false, &draft->export_id));
     if (in_memory) {
         const cinfer_status status = ci_draft_read_weights(draft, in_memory);
         if (status != CINFER_OK)
@@ -44,8 +45,8 @@ static cinfer_status read_weights(ci_draft *draft, const cJSON *root, const ci_s
 }
 
 static cinfer_status read_model(ci_draft *draft, const cJSON *root, const ci_source *weights, cinfer_model **model) {
-    static const char *const keys[] = {"format",  "version",  "weights", "inputs",     "layers",
-                                       "outputs", "metadata", "sizes",   "conditions", NULL};
+    static const char *const keys[] = {"format",   "version", "weights",    "inputs",    "layers", "outputs",
+                                       "metadata", "sizes",   "conditions", "export_id", NULL};
     static const ci_attr precision[] = {
         {"precision", CI_ATTR_CHOICE, offsetof(cinfer_model, precision), "", .choices = ci_precision_names}, {0}};
     CI_TRY(check_format(root));

@@ -143,12 +143,23 @@ static cinfer_status read_tensors(ci_pool *pool, const ci_source *source, const 
     return ci_source_read(source, data_at, size, data);
 }
 
-cinfer_status ci_safetensors_read(ci_pool *pool, const ci_source *source, ci_weight **weights, int *count) {
+static cinfer_status check_export(const cJSON *header, const char *wanted) {
+    const char *found = cJSON_GetStringValue(ci_json_get(ci_json_get(header, "__metadata__"), "cinfer_export_id"));
+    if (!wanted || !found || !strcmp(wanted, found))
+        return CINFER_OK;
+    return ci_fail(CINFER_ERROR_FORMAT, "they come from another export than the model file: copy both files of one "
+                                        "export, or remove \"export_id\" if you mean to mix them");
+}
+
+cinfer_status ci_safetensors_read(ci_pool *pool, const ci_source *source, const char *export_id, ci_weight **weights,
+                                  int *count) {
     size_t header_size;
     cJSON *header;
     CI_TRY(read_header_size(source, &header_size));
     CI_TRY(read_header(source, header_size, &header));
-    const cinfer_status status = read_tensors(pool, source, header, LENGTH_BYTES + header_size, weights, count);
+    cinfer_status status = check_export(header, export_id);
+    if (status == CINFER_OK)
+        status = read_tensors(pool, source, header, LENGTH_BYTES + header_size, weights, count);
     cJSON_Delete(header);
     return status;
 }

@@ -180,14 +180,29 @@ cinfer_status cinfer_net_bench(cinfer_net *net, const cinfer_tensor *inputs, int
 
 typedef struct cinfer_image cinfer_image;
 
-/* Eight bits a channel. Alpha is ignored. */
+/* Eight bits a channel. Alpha is ignored. The last two have one U and one V for each 2x2 pixels, rounding up. */
 typedef enum cinfer_pixel_format {
     CINFER_PIXELS_RGB = 0,
     CINFER_PIXELS_BGR = 1,
     CINFER_PIXELS_RGBA = 2,
     CINFER_PIXELS_BGRA = 3,
-    CINFER_PIXELS_GRAY = 4
+    CINFER_PIXELS_GRAY = 4,
+    CINFER_PIXELS_NV12 = 5, /* a plane of Y, and one of U and V in turn */
+    CINFER_PIXELS_I420 = 6  /* planes of Y, U and V */
 } cinfer_pixel_format;
+
+/* How YUV becomes RGB. Y runs from 16 to 235, or at full range from 0 to 255. */
+typedef enum cinfer_yuv { CINFER_BT601 = 0, CINFER_BT709 = 1, CINFER_BT601_FULL = 2, CINFER_BT709_FULL = 3 } cinfer_yuv;
+
+/* Pixels on the host, as a camera, a video decoder or an image library holds them. Zero what you don't set. */
+typedef struct cinfer_frame {
+    cinfer_pixel_format format;
+    int width, height;
+    const void *planes[3]; /* a later one that is NULL follows the one before it */
+    size_t strides[3];     /* bytes from row to row; 0 means no gap, or for U and V one in proportion to Y's */
+    cinfer_yuv yuv;
+    int orientation; /* EXIF's, from 1 to 8, or 0 */
+} cinfer_frame;
 
 /* JPEG, PNG, WebP, TIFF, BMP, GIF and PNM are told apart by their content. */
 cinfer_status cinfer_image_load(const char *path, cinfer_image **image);
@@ -195,6 +210,8 @@ cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image *
 /* Copies the pixels. Rows start `stride` bytes apart; 0 means no gap. */
 cinfer_status cinfer_image_from_pixels(const void *pixels, cinfer_pixel_format format, int width, int height,
                                        size_t stride, cinfer_image **image);
+/* Likewise. YUV is converted to RGB. */
+cinfer_status cinfer_image_from_frame(const cinfer_frame *frame, cinfer_image **image);
 void cinfer_image_free(cinfer_image *image);
 
 /* The image format that a file's first 32 bytes announce, such as "JPEG" or "HEIC", readable or not; else NULL. */
@@ -213,7 +230,8 @@ cinfer_status cinfer_net_preprocess(cinfer_net *net, cinfer_image *const *images
 
 typedef struct cinfer_results cinfer_results;
 
-/* Runs images as one batch, and waits. The recipe must give them all one shape. Results may outlive the net. */
+/* Runs images as one batch, and waits. The recipe must give them all one shape. They may be fewer than a fixed batch
+ * size. Results may outlive the net. */
 cinfer_status cinfer_net_predict(cinfer_net *net, cinfer_image *const *images, int count, cinfer_results **results);
 /* The same for tensors, whose first input then stands for the images. */
 cinfer_status cinfer_net_predict_tensors(cinfer_net *net, const cinfer_tensor *inputs, int input_count,

@@ -74,7 +74,7 @@ static cinfer_status check_labels(const ci_output *output, const ci_node *node) 
     const int64_t classes = ci_shape_count(shape) / shape->dims[0];
     if (classes == output->label_count)
         return CINFER_OK;
-    return ci_blame(node, ci_fail(CINFER_ERROR_FORMAT, "there are %d labels, but it gives %" PRId64 " scores",
+    return ci_blame(node, ci_fail(CINFER_ERROR_FORMAT, "there are %d labels, but the model has %" PRId64 " classes",
                                   output->label_count, classes));
 }
 

@@ -22,10 +22,16 @@ static cinfer_status rank(const ci_row *row, int limit, ci_findings *findings) {
 
 cinfer_status ci_classify(const ci_row *row, int limit, ci_findings *findings) {
     CI_TRY(ci_check_labels(row, row->count));
+    const ci_scores given = row->output->decoding->scores,
+                    kind = given == CI_SCORES_DEFAULT ? CI_SCORES_SOFTMAX : given;
+    if (kind == CI_SCORES_SOFTMAX && row->count == 1)
+        return ci_fail(CINFER_ERROR_FORMAT,
+                       "it has one value, whose softmax is always 1: set \"scores\" to \"sigmoid\" "
+                       "for a logit, or to \"none\" for a plain number");
     double *scores = malloc((size_t)row->count * sizeof *scores);
     if (!scores)
         return ci_no_memory();
-    cinfer_status status = ci_score(row->output->decoding->scores, row->values, 1, row->count, scores);
+    cinfer_status status = ci_score(kind, row->values, 1, row->count, scores);
     if (status == CINFER_OK)
         status = rank(row, limit, findings);
     for (int i = 0; i < findings->count; i++)

@@ -33,14 +33,21 @@ static cinfer_status read_detr(const ci_row *row, head *h) {
                        (long long)row->shape[0]);
     h->candidates = row->shape[0];
     h->logits = row->shape[1];
-    h->classes = h->logits - (h->rules.scores == CI_SCORES_SIGMOID ? 0 : 1);
+    const bool apart = h->rules.scores == CI_SCORES_SIGMOID || h->rules.made_by == CI_SCORES_SIGMOID;
+    h->classes = h->logits - (apart ? 0 : 1);
+    if (h->classes < 1)
+        return ci_fail(CINFER_ERROR_FORMAT,
+                       "it has one value for each query, whose softmax is always 1: set \"scores\" to \"sigmoid\"");
     h->box = (field){(const float *)boxes->data + row->row * h->candidates * 4, 4, 1};
     h->scores = (field){row->values, h->logits, 1};
-    return row->output->label_count == h->logits ? CINFER_OK : ci_check_labels(row, h->classes);
+    /* A list may name "no object" too. A file's extra line could as well be a heading. */
+    return row->output->label_count == h->logits && !h->rules.labels_in_file ? CINFER_OK
+                                                                             : ci_check_labels(row, h->classes);
 }
 
-/* Either axis may run over the candidates. The labels tell which, and whether there is objectness. Without them the
- * longer axis does, and an output has objectness if it is laid out like YOLOv5's rather than YOLOv8's. */
+/* Either axis may run over the candidates: the labels tell which, else the longer does. An output has objectness if it
+ * is laid out like YOLOv5's rather than YOLOv8's. A list of labels overrules that, but a file may have a line too many.
+ */
 static cinfer_status read_yolo(const ci_row *row, head *h) {
     const int labels = row->output->label_count;
     const ci_head kind = h->rules.head;
@@ -51,8 +58,14 @@ static cinfer_status read_yolo(const ci_row *row, head *h) {
             break;
     }
     const int64_t values = row->shape[axis];
-    const bool guessed = labels ? values == labels + 5 : axis == 1 && values > 5;
+    const bool by_layout = axis == 1 && values > 5, guessed = labels ? values == labels + 5 : by_layout;
     const bool objectness = kind == CI_HEAD_AUTO ? guessed : kind == CI_HEAD_YOLO_OBJECTNESS;
+    if (kind == CI_HEAD_AUTO && h->rules.labels_in_file && values - labels == (by_layout ? 4 : 5))
+        return ci_fail(CINFER_ERROR_FORMAT,
+                       "its layout means %lld classes, but the labels file has %d lines: %s, or set \"head\" to \"%s\"",
+                       (long long)values - (by_layout ? 5 : 4), labels,
+                       by_layout ? "remove its heading" : "add the missing one",
+                       by_layout ? "yolo" : "yolo_objectness");
     h->candidates = row->shape[1 - axis];
     h->classes = h->logits = values - (objectness ? 5 : 4);
     if (h->classes < 1)
@@ -96,6 +109,18 @@ static cinfer_status read_box(const head *h, const ci_placement *placement, int6
     return CINFER_OK;
 }
 
+/* Anything else in a score's place shows that the head is not what it is taken for. */
+static cinfer_status check_scores(const double *scores, int64_t count) {
+    const double slack = 0.01;
+    for (int64_t i = 0; i < count; i++)
+        if (fabs(scores[i] - 0.5) > 0.5 + slack)
+            return ci_fail(CINFER_ERROR_FORMAT,
+                           "it has %.3g where its head has a score from 0 to 1. If that is a logit, set \"scores\" to "
+                           "\"sigmoid\". Mask coefficients, keypoints, angles and class numbers can't be read",
+                           scores[i]);
+    return CINFER_OK;
+}
+
 /* Each candidate stands for its best class. */
 static cinfer_status gather(const ci_row *row, const head *h, double *scores, ci_findings *findings) {
     for (int64_t i = 0; i < h->candidates; i++) {
@@ -103,11 +128,13 @@ static cinfer_status gather(const ci_row *row, const head *h, double *scores, ci
         if (h->has_objectness) {
             const ci_scores kind = h->rules.scores == CI_SCORES_NONE ? CI_SCORES_NONE : CI_SCORES_SIGMOID;
             CI_TRY(ci_score(kind, h->box.first + i * h->box.candidate_step + 4 * h->box.step, 1, 1, &objectness));
+            CI_TRY(check_scores(&objectness, 1));
             if (objectness <= h->rules.threshold)
                 continue;
         }
         CI_TRY(ci_score(h->rules.scores, h->scores.first + i * h->scores.candidate_step, h->scores.step, h->logits,
                         scores));
+        CI_TRY(check_scores(scores, h->logits));
         cinfer_finding best = {.score = -INFINITY};
         for (int c = 0; c < h->classes; c++)
             if (scores[c] * objectness > best.score)
@@ -118,6 +145,20 @@ static cinfer_status gather(const ci_row *row, const head *h, double *scores, ci
         }
     }
     return CINFER_OK;
+}
+
+/* Boxes in the other units all lie within the first pixel or two, or reach many times past the input. */
+static cinfer_status check_units(const ci_row *row, const head *h, const ci_findings *findings) {
+    const float side = (float)ci_max(row->placement->axes[0].input, row->placement->axes[1].input);
+    const bool in_pixels = h->rules.units == CI_UNITS_PIXELS;
+    float reach = 0;
+    for (int i = 0; i < findings->count; i++)
+        reach = fmaxf(reach, fmaxf(findings->at[i].box[2], findings->at[i].box[3]));
+    if (row->output->decoding->units != CI_UNITS_DEFAULT || side < 8 || !reach ||
+        (in_pixels ? reach > 1.5f : reach < 3 * side))
+        return CINFER_OK;
+    return ci_fail(CINFER_ERROR_FORMAT, "its boxes reach %.3g pixels in an input of %.0f: set \"units\" to \"%s\"",
+                   reach, side, in_pixels ? "fraction" : "pixels");
 }
 
 static float area(const float box[4]) { return fmaxf(box[2] - box[0], 0) * fmaxf(box[3] - box[1], 0); }
@@ -158,6 +199,7 @@ cinfer_status ci_detect(const ci_row *row, ci_findings *findings) {
     const cinfer_status status = gather(row, &h, scores, findings);
     free(scores);
     CI_TRY(status);
+    CI_TRY(check_units(row, &h, findings));
     suppress(&h.rules, findings);
     for (int i = 0; i < findings->count; i++)
         move_to_image(row->placement, findings->at[i].box);

@@ -75,7 +75,7 @@ static cinfer_status check_format(ci_bytes file, format found) {
     return CINFER_OK;
 }
 
-static cinfer_status check_size(int64_t width, int64_t height, cinfer_status status) {
+cinfer_status ci_image_check_size(int64_t width, int64_t height, cinfer_status status) {
     if (width < 1 || height < 1)
         return ci_fail(status, "its size of %lldx%lld has no pixels", (long long)width, (long long)height);
     if (width > CI_MAX_IMAGE_SIDE || height > CI_MAX_IMAGE_SIDE || width * height > CI_MAX_IMAGE_PIXELS)
@@ -95,7 +95,7 @@ static cinfer_status read_header(ci_bytes file, format found, ci_image_header *h
     CI_TRY(check_file_size(file.size));
     cinfer_status status = found.header(file, header);
     if (status == CINFER_OK)
-        status = check_size(header->width, header->height, CINFER_ERROR_FORMAT);
+        status = ci_image_check_size(header->width, header->height, CINFER_ERROR_FORMAT);
     if (status == CINFER_OK && (double)file.size < header->least_size)
         status = ci_fail(CINFER_ERROR_FORMAT, "the file is truncated: %zu bytes can't hold %lldx%lld pixels", file.size,
                          (long long)header->width, (long long)header->height);
@@ -124,8 +124,7 @@ cinfer_status ci_image_allocate(cinfer_image *image) {
     return image->pixels ? CINFER_OK : ci_no_memory();
 }
 
-/* Moves a finished image to the heap, or frees its pixels. */
-static cinfer_status hand_over(cinfer_status status, cinfer_image made, cinfer_image **image) {
+cinfer_status ci_image_hand_over(cinfer_status status, cinfer_image made, cinfer_image **image) {
     *image = status == CINFER_OK ? malloc(sizeof **image) : NULL;
     if (!*image) {
         free(made.pixels);
@@ -149,7 +148,7 @@ cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image *
     const cinfer_status status = found.decode(file, &header, &made);
     if (status != CINFER_OK)
         ci_error_prefix("%s", found.name);
-    return hand_over(status, made, image);
+    return ci_image_hand_over(status, made, image);
 }
 
 static cinfer_status load(const ci_source *source, cinfer_image **image) {
@@ -182,40 +181,6 @@ cinfer_status cinfer_image_load(const char *path, cinfer_image **image) {
     if (status != CINFER_OK)
         ci_error_prefix("%s", path);
     return status;
-}
-
-cinfer_status cinfer_image_from_pixels(const void *pixels, cinfer_pixel_format pixel_format, int width, int height,
-                                       size_t stride, cinfer_image **image) {
-    static const struct {
-        size_t bytes, red;
-    } layouts[] = {[CINFER_PIXELS_RGB] = {3, 0},
-                   [CINFER_PIXELS_BGR] = {3, 2},
-                   [CINFER_PIXELS_RGBA] = {4, 0},
-                   [CINFER_PIXELS_BGRA] = {4, 2},
-                   [CINFER_PIXELS_GRAY] = {1, 0}};
-    if (image)
-        *image = NULL;
-    if (!pixels || !image)
-        return ci_fail(CINFER_ERROR_ARGUMENT, "the pixels or the image is null");
-    if ((unsigned)pixel_format >= (unsigned)CI_COUNT(layouts))
-        return ci_fail(CINFER_ERROR_ARGUMENT, "%d is not a pixel format", (int)pixel_format);
-    CI_TRY(check_size(width, height, CINFER_ERROR_ARGUMENT));
-    const size_t bytes = layouts[pixel_format].bytes, red = layouts[pixel_format].red, row = bytes * (size_t)width;
-    if (stride && stride < row)
-        return ci_fail(CINFER_ERROR_ARGUMENT, "a stride of %zu bytes is shorter than a row of %zu", stride, row);
-
-    cinfer_image made = {width, height, bytes == 1 ? 1 : 3, 1};
-    CI_TRY(ci_image_allocate(&made));
-    for (size_t y = 0; y < (size_t)height; y++) {
-        const uint8_t *from = (const uint8_t *)pixels + y * (stride ? stride : row);
-        uint8_t *to = made.pixels + y * (size_t)width * (size_t)made.channels;
-        if (bytes != 4 && !red)
-            memcpy(to, from, row);
-        else
-            for (int x = 0; x < width; x++, from += bytes, to += 3)
-                to[0] = from[red], to[1] = from[1], to[2] = from[2 - red];
-    }
-    return hand_over(CINFER_OK, made, image);
 }
 
 void cinfer_image_free(cinfer_image *image) {

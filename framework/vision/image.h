@@ -73,6 +73,10 @@ static inline size_t ci_image_bytes(const cinfer_image *image) {
     return (size_t)image->width * (size_t)image->height * (size_t)image->channels;
 }
 cinfer_status ci_image_allocate(cinfer_image *image);
+/* Fails with `status` unless the size is within the limits. */
+cinfer_status ci_image_check_size(int64_t width, int64_t height, cinfer_status status);
+/* Moves a finished image to the heap, or after a failure frees its pixels. */
+cinfer_status ci_image_hand_over(cinfer_status status, cinfer_image made, cinfer_image **image);
 
 /* The orientation in a block of EXIF data; 1 if it has none or is damaged. */
 int ci_exif_orientation(ci_bytes exif);

@@ -59,6 +59,24 @@ static cinfer_status run_images(cinfer_net *net, cinfer_image *const *images, in
     return cinfer_net_run(net, &input, 1, results->tensors, results->output_count);
 }
 
+/* A model with a fixed batch takes fewer images too: the last is repeated, and the spare rows are dropped. */
+static cinfer_status run_filled(cinfer_net *net, cinfer_image *const *images, int count, cinfer_results *results) {
+    const int64_t size = net->model->inputs[0].shape.dims[0];
+    if (!images || count < 1 || count >= size || size > INT32_MAX)
+        return run_images(net, images, count, results);
+    cinfer_image **filled = ci_pool_alloc(&results->pool, (size_t)size, sizeof(cinfer_image *));
+    if (!filled)
+        return ci_no_memory();
+    for (int i = 0; i < size; i++)
+        filled[i] = images[ci_min(i, count - 1)];
+    CI_TRY(run_images(net, filled, (int)size, results));
+    results->row_count = count;
+    for (int i = 0; i < results->output_count; i++)
+        if (results->tensors[i].rank && results->tensors[i].shape[0] == size)
+            results->tensors[i].shape[0] = count;
+    return CINFER_OK;
+}
+
 static cinfer_status run_tensors(cinfer_net *net, const cinfer_tensor *inputs, int count, cinfer_results *results) {
     CI_TRY(prepare(net, inputs, count, results));
     const cinfer_tensor *first = &inputs[0];
@@ -97,7 +115,7 @@ static cinfer_status finish(cinfer_status status, cinfer_results **results) {
 
 cinfer_status cinfer_net_predict(cinfer_net *net, cinfer_image *const *images, int count, cinfer_results **results) {
     CI_TRY(start(net, results));
-    return finish(run_images(net, images, count, *results), results);
+    return finish(run_filled(net, images, count, *results), results);
 }
 
 cinfer_status cinfer_net_predict_tensors(cinfer_net *net, const cinfer_tensor *inputs, int input_count,

@@ -4,10 +4,6 @@
 
 #include <math.h>
 
-#define CHOICES(...) ((const char *const[]){__VA_ARGS__, NULL})
-
-/* ---------------------------------------------------------------- recipes */
-
 /* A recipe, with the keys that it holds in another form. */
 typedef struct {
     ci_recipe recipe;
@@ -18,13 +14,14 @@ typedef struct {
 #define AT(member) offsetof(written_recipe, member)
 
 static const ci_attr recipe_attrs[] = {
-    {"color", CI_ATTR_CHOICE, AT(recipe.color), "", .choices = CHOICES("rgb", "bgr", "gray")},
+    {"color", CI_ATTR_CHOICE, AT(recipe.color), "", .choices = CI_WORDS("rgb", "bgr", "gray")},
     {"exif", CI_ATTR_BOOL, AT(recipe.exif), "true"},
     {"resize", CI_ATTR_PAIR, AT(recipe.resize), "", 1, CI_MAX_IMAGE_SIDE},
-    {"filter", CI_ATTR_CHOICE, AT(recipe.filter), "", .choices = CHOICES("bilinear", "bicubic", "nearest")},
+    {"cover", CI_ATTR_PAIR, AT(recipe.cover), "", 1, CI_MAX_IMAGE_SIDE},
+    {"filter", CI_ATTR_CHOICE, AT(recipe.filter), "", .choices = CI_WORDS("bilinear", "bicubic", "nearest")},
     {"antialias", CI_ATTR_BOOL, AT(recipe.antialias), "true"},
     {"crop", CI_ATTR_PAIR, AT(recipe.crop), "", 1, CI_MAX_IMAGE_SIDE},
-    {"crop_round", CI_ATTR_CHOICE, AT(recipe.crop_round), "", .choices = CHOICES("even", "floor")},
+    {"crop_round", CI_ATTR_CHOICE, AT(recipe.crop_round), "", .choices = CI_WORDS("even", "floor")},
     {"mean", CI_ATTR_FLOATS, AT(mean), "0"},
     {"std", CI_ATTR_FLOATS, AT(std), "1"},
     {0},
@@ -33,7 +30,7 @@ static const ci_attr recipe_attrs[] = {
 static const ci_attr letterbox_attrs[] = {
     {"size", CI_ATTR_PAIR, AT(recipe.letterbox), NULL, 1, CI_MAX_IMAGE_SIDE},
     {"fill", CI_ATTR_INTS, AT(fill), "114", 0, 255},
-    {"align", CI_ATTR_CHOICE, AT(recipe.align), "", .choices = CHOICES("center", "top_left")},
+    {"align", CI_ATTR_CHOICE, AT(recipe.align), "", .choices = CI_WORDS("center", "top_left")},
     {0},
 };
 
@@ -61,7 +58,7 @@ static cinfer_status read_letterbox(const cJSON *letterbox, written_recipe *writ
     ci_recipe *recipe = &written->recipe;
     if (!cJSON_IsObject(letterbox))
         return ci_json_fail("letterbox", "an object", letterbox);
-    if (recipe->resize[0] || recipe->crop[0])
+    if (recipe->resize[0] || recipe->cover[0] || recipe->crop[0])
         return ci_fail(CINFER_ERROR_FORMAT, "\"letterbox\" takes the place of \"resize\" and \"crop\"");
     const cinfer_status status = ci_attrs_parse(letterbox, letterbox_attrs, NULL, written);
     if (status != CINFER_OK) {
@@ -110,8 +107,10 @@ cinfer_status ci_recipe_parse(ci_pool *pool, const cJSON *image, const ci_shape 
     if (!written)
         return ci_no_memory();
     ci_recipe *made = &written->recipe;
-    CI_TRY(ci_attrs_parse(image, recipe_attrs, CHOICES("letterbox"), written));
+    CI_TRY(ci_attrs_parse(image, recipe_attrs, CI_WORDS("letterbox"), written));
     CI_TRY(read_color(image, input_shape, made));
+    if (made->cover[0] && (made->resize[0] || !made->crop[0]))
+        return ci_fail(CINFER_ERROR_FORMAT, "\"cover\" takes the place of \"resize\", and needs a \"crop\"");
     const cJSON *letterbox = ci_json_get(image, "letterbox");
     if (letterbox)
         CI_TRY(read_letterbox(letterbox, written));
@@ -122,45 +121,5 @@ cinfer_status ci_recipe_parse(ci_pool *pool, const cJSON *image, const ci_shape 
     CI_TRY(check_size(made, input_shape));
     CI_TRY(tabulate_levels(written));
     *recipe = made;
-    return CINFER_OK;
-}
-
-/* ---------------------------------------------------------------- decodings */
-
-#undef AT
-#define AT(member) offsetof(ci_decoding, member)
-#define SCORES_ATTR                                                                                                    \
-    { "scores", CI_ATTR_CHOICE, AT(scores), "", .choices = CHOICES("softmax", "sigmoid", "none") }
-
-static const ci_attr scores_attrs[] = {SCORES_ATTR, {0}};
-
-static const ci_attr detect_attrs[] = {
-    SCORES_ATTR,
-    {"head", CI_ATTR_CHOICE, AT(head), "", .choices = CHOICES("auto", "yolo", "yolo_objectness", "detr")},
-    {"box", CI_ATTR_CHOICE, AT(box), "", .choices = CHOICES("cxcywh", "xyxy")},
-    {"units", CI_ATTR_CHOICE, AT(units), "", .choices = CHOICES("pixels", "fraction")},
-    {"threshold", CI_ATTR_FLOAT, AT(threshold), "", 0, 1},
-    {"iou", CI_ATTR_FLOAT, AT(iou), "", 0, 1},
-    {"max_boxes", CI_ATTR_INT, AT(max_boxes), "300", 1, 100000},
-    {0},
-};
-
-cinfer_status ci_decoding_parse(ci_pool *pool, const cJSON *output, cinfer_task task, bool ends_in_softmax,
-                                const ci_decoding **decoding) {
-    ci_decoding *made = ci_pool_alloc(pool, 1, sizeof *made);
-    if (!made)
-        return ci_no_memory();
-    const bool detects = task == CINFER_TASK_DETECT;
-    CI_TRY(ci_attrs_parse(output, detects ? detect_attrs : scores_attrs, CHOICES("layer", "task", "labels", "name"),
-                          made));
-    if (!ci_json_get(output, "scores"))
-        made->scores = ends_in_softmax ? CI_SCORES_NONE : detects ? CI_SCORES_DEFAULT : CI_SCORES_SOFTMAX;
-    if (!ci_json_get(output, "units"))
-        made->units = CI_UNITS_DEFAULT;
-    if (!ci_json_get(output, "threshold"))
-        made->threshold = -1;
-    if (!ci_json_get(output, "iou"))
-        made->iou = -1;
-    *decoding = made;
     return CINFER_OK;
 }

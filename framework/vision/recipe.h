@@ -1,11 +1,13 @@
 /* What a model file says about images: how they become its input, and how its outputs become results. */
 #pragma once
 
-#include "core/tensor.h"
+#include "core/model.h"
 
 CI_C_BEGIN
 
 struct cJSON;
+
+#define CI_WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
 /* Of a decoded image, and of each size in a recipe. */
 #define CI_MAX_IMAGE_SIDE (1 << 20)
@@ -22,7 +24,7 @@ typedef struct ci_recipe {
     int channels;
     bool exif, antialias;
     ci_filter filter;
-    int shorter, resize[2]; /* at most one of them */
+    int shorter, resize[2], cover[2]; /* at most one of them */
     int crop[2];
     ci_crop_round crop_round;
     int letterbox[2], fill[3];
@@ -30,14 +32,16 @@ typedef struct ci_recipe {
     float levels[3][256]; /* what each 8-bit value becomes */
 } ci_recipe;
 
-/* CI_SCORES_DEFAULT stays only for detect, whose default depends on the head. */
+/* The default depends on the task, the head and the output's shape. */
 typedef enum { CI_SCORES_SOFTMAX, CI_SCORES_SIGMOID, CI_SCORES_NONE, CI_SCORES_DEFAULT } ci_scores;
 typedef enum { CI_HEAD_AUTO, CI_HEAD_YOLO, CI_HEAD_YOLO_OBJECTNESS, CI_HEAD_DETR } ci_head;
 typedef enum { CI_BOX_CXCYWH, CI_BOX_XYXY } ci_box_form;
 typedef enum { CI_UNITS_PIXELS, CI_UNITS_FRACTION, CI_UNITS_DEFAULT } ci_units;
 
 typedef struct ci_decoding {
-    ci_scores scores;
+    ci_scores scores;    /* what is left to do */
+    ci_scores made_by;   /* the softmax or sigmoid that the graph ends in, else CI_SCORES_NONE */
+    bool labels_in_file; /* whose lines may be more or fewer than its writer meant */
     /* For detect. A negative threshold or IoU stands for the head's default. */
     ci_head head;
     ci_box_form box;
@@ -49,9 +53,9 @@ typedef struct ci_decoding {
 /* Reads an input's "image" object, and checks it against the input's shape, whose open sizes are -1. */
 cinfer_status ci_recipe_parse(ci_pool *pool, const struct cJSON *image, const ci_shape *input_shape,
                               const ci_recipe **recipe);
-/* Reads an entry of "outputs", apart from its "layer", "task", "labels" and "name". Any other key that the task
- * doesn't know is an error. */
-cinfer_status ci_decoding_parse(ci_pool *pool, const struct cJSON *output, cinfer_task task, bool ends_in_softmax,
-                                const ci_decoding **decoding);
+/* Reads an entry of "outputs", apart from its "layer", "task", "labels" and "name", which `output` has. Any other key
+ * that the task doesn't know is an error. */
+cinfer_status ci_decoding_parse(ci_pool *pool, const struct cJSON *object, const cinfer_model *model,
+                                ci_output *output);
 
 CI_C_END

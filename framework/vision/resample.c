@@ -19,6 +19,9 @@ static double resized_size(const ci_recipe *recipe, const int source[2], int axi
         const double ratio = fmin((double)recipe->letterbox[0] / source[0], (double)recipe->letterbox[1] / source[1]);
         return fmax(nearbyint(source[axis] * ratio), 1);
     }
+    if (recipe->cover[0])
+        return nearbyint(source[axis] /
+                         fmin((double)source[0] / recipe->cover[0], (double)source[1] / recipe->cover[1]));
     if (recipe->shorter)
         return floor((double)recipe->shorter * source[axis] / (double)ci_min(source[0], source[1]));
     return recipe->resize[axis] ? recipe->resize[axis] : source[axis];

@@ -3,7 +3,39 @@
 
 #include <math.h>
 
-static cinfer_status classify_cells(const ci_row *row, ci_pool *pool, int64_t cells, ci_mask *mask) {
+/* By how many cells a grid of that height and width misses the input's proportions. Rounding explains less
+ * than 1. */
+static double misfit(const ci_row *row, const int64_t size[2]) {
+    const double height = row->placement->axes[0].input, width = row->placement->axes[1].input;
+    return fabs((double)size[0] * width - (double)size[1] * height) / fmax(height, width);
+}
+
+/* Finds the two axes that are the mask's height and width. The classes come before them, unless only the reverse fits.
+ */
+static cinfer_status find_grid(const ci_row *row, const int64_t **size) {
+    enum { MOST_DISTORTION = 4 };
+    if (row->rank != 2 && row->rank != 3)
+        return ci_fail(CINFER_ERROR_FORMAT,
+                       "\"segment\" needs [batch, classes, height, width], not a tensor of rank %d", row->rank + 1);
+    const int64_t *shape = row->shape, *usual = *size = shape + row->rank - 2;
+    const int height = row->placement->axes[0].input, width = row->placement->axes[1].input;
+    const int labels = row->output->label_count;
+    if (height * (int64_t)width == 1 || (row->rank == 3 && labels == shape[0] && labels > 1))
+        return CINFER_OK;
+    const bool whole = shape[0] == height && shape[1] == width && (usual[0] != height || usual[1] != width);
+    if (row->rank == 3 && misfit(row, shape) < 1 && (whole || labels == shape[2] || misfit(row, usual) >= 1))
+        *size = shape;
+    const double distortion = (double)(*size)[0] * width / ((double)(*size)[1] * height);
+    if (misfit(row, *size) >= 1 && fmax(distortion, 1 / distortion) > MOST_DISTORTION)
+        return ci_fail(
+            CINFER_ERROR_FORMAT,
+            "\"segment\" needs [batch, classes, height, width], but a mask %lld high and %lld wide doesn't fit an "
+            "input %d high and %d wide",
+            (long long)usual[0], (long long)usual[1], height, width);
+    return CINFER_OK;
+}
+
+static cinfer_status classify_cells(const ci_row *row, ci_pool *pool, int64_t cells, bool classes_last, ci_mask *mask) {
     float *best = ci_pool_alloc(pool, (size_t)cells, sizeof *best);
     mask->classes = ci_pool_alloc(pool, (size_t)cells, sizeof *mask->classes);
     if (!best || !mask->classes)
@@ -17,11 +49,13 @@ static cinfer_status classify_cells(const ci_row *row, ci_pool *pool, int64_t ce
 
     bool has_nan = false;
     const float *values = row->values;
-    for (int32_t c = binary ? 1 : 0; c < mask->class_count; c++, values += cells)
+    const int64_t cell_step = classes_last ? row->count / cells : 1;
+    for (int32_t c = binary ? 1 : 0; c < mask->class_count; c++, values += classes_last ? 1 : cells)
         for (int64_t i = 0; i < cells; i++) {
-            has_nan |= isnan(values[i]);
-            mask->classes[i] = values[i] > best[i] ? c : mask->classes[i];
-            best[i] = values[i] > best[i] ? values[i] : best[i];
+            const float value = values[i * cell_step];
+            has_nan |= isnan(value);
+            mask->classes[i] = value > best[i] ? c : mask->classes[i];
+            best[i] = value > best[i] ? value : best[i];
         }
     if (has_nan)
         return ci_fail(CINFER_ERROR_OVERFLOW, "its values are not finite");
@@ -29,10 +63,8 @@ static cinfer_status classify_cells(const ci_row *row, ci_pool *pool, int64_t ce
 }
 
 cinfer_status ci_mask_of(const ci_row *row, ci_pool *pool, ci_mask *mask) {
-    if (row->rank != 2 && row->rank != 3)
-        return ci_fail(CINFER_ERROR_FORMAT,
-                       "\"segment\" needs [batch, classes, height, width], not a tensor of rank %d", row->rank + 1);
-    const int64_t *size = row->shape + row->rank - 2;
+    const int64_t *size;
+    CI_TRY(find_grid(row, &size));
     mask->width = size[1];
     for (int axis = 0; axis < 2; axis++) {
         const ci_fit *fit = &row->placement->axes[axis];
@@ -45,7 +77,7 @@ cinfer_status ci_mask_of(const ci_row *row, ci_pool *pool, ci_mask *mask) {
             mask->cells[axis][i] = cell >= 0 && cell < (double)size[axis] ? (int)cell : -1;
         }
     }
-    return classify_cells(row, pool, size[0] * size[1], mask);
+    return classify_cells(row, pool, size[0] * size[1], size == row->shape, mask);
 }
 
 static cinfer_status count_pixels(const ci_row *row, ci_pool *pool, ci_findings *findings) {

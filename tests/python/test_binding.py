@@ -1,7 +1,9 @@
 """cinfer.load and what it returns."""
 
 import gc
+import io
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -10,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import cinfer
 
@@ -122,6 +124,41 @@ def test_predict_takes_any_kind_of_image(net, photo):
     assert net.predict([]) == []
 
 
+@pytest.mark.parametrize("exif", [True, False])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_pillow_image_is_turned_as_its_file_is(tmp_path, photo, orientation, exif):
+    inputs = [{"name": "x", "shape": ["batch", 3, 2, 2], "image": {"resize": [2, 2], "exif": exif}}]
+    layers = [{"name": "y", "type": "flatten"}]
+    net = cinfer.load(write_model(tmp_path / "m.json", inputs, layers, [{"layer": "y", "task": "classify"}]), "cpu")
+    tags = Image.Exif()
+    tags[0x112] = orientation
+    Image.open(photo).save(tmp_path / "turned.jpg", exif=tags)
+    opened = Image.open(tmp_path / "turned.jpg")
+    upright = ImageOps.exif_transpose(opened)
+    wanted, *others = net.predict([np.asarray(upright if exif else opened), tmp_path / "turned.jpg", opened], top=12)
+    assert others == [wanted, wanted]
+    assert net.predict([upright]) == net.predict([np.asarray(upright)])
+
+
+def test_a_pillow_image_keeps_its_high_bytes_and_fails_as_its_file_does(net, photo):
+    deep = np.arange(64, dtype=np.uint16).reshape(8, 8) * 1000
+    assert net.predict([Image.fromarray(deep)]) == net.predict([(deep >> 8).astype(np.uint8)])
+    with pytest.raises(cinfer.Error, match="mode F"):
+        net.predict([Image.fromarray(deep.astype(np.float32))])
+    with pytest.raises(cinfer.Error, match="truncated"):
+        net.predict([Image.open(io.BytesIO(photo.read_bytes()[:9999]))])
+
+
+def test_a_fixed_batch_takes_any_number_of_images(tmp_path):
+    inputs = [{"name": "x", "shape": [4, 3, 1, 1], "image": {"resize": [1, 1]}}]
+    layers = [{"name": "y", "type": "flatten"}]
+    net = cinfer.load(write_model(tmp_path / "m.json", inputs, layers, [{"layer": "y", "task": "classify"}]), "cpu")
+    images = [Image.new("RGB", (2, 2), color) for color in ["red", "blue", "lime", "red", "blue"]]
+    assert [row[0].index for row in net.predict(images)] == [0, 2, 1, 0, 2]
+    images[1].save(tmp_path / "blue.png")
+    assert net(tmp_path / "blue.png").tolist() == [[0, 0, 1]]
+
+
 def test_predict_batches_images_of_unlike_sizes_apart(tmp_path):
     inputs = [{"name": "x", "shape": ["batch", 3, "height", "width"], "image": {}}]
     layers = [{"name": "y", "type": "pool2d", "mode": "average", "output_size": 1}, {"name": "z", "type": "flatten"}]
@@ -210,6 +247,42 @@ cinfer.load({str(tiny)!r})({str(photo)!r})
 print(*{{name.partition(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names - {{"numpy"}})
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["cinfer"]
+
+
+def test_the_library_is_shown_the_cudnn_and_cublas_that_pip_installed(tmp_path):
+    files = [tmp_path / "nvidia/cudnn/lib/libcudnn.so.9", tmp_path / "nvidia/cu13/lib/libcublasLt.so.13"]
+    for file in files:
+        file.parent.mkdir(parents=True)
+        file.touch()
+    script = "import cinfer, os; cinfer.__version__; print(os.environ['CINFER_VENDOR_PATH'])"
+    environment = os.environ | {"CINFER_VENDOR_PATH": "/mine"}
+    folders = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
+    assert folders.strip().split(":")[:3] == ["/mine", *(str(file.parent) for file in files)]
+
+
+@pytest.mark.gpu
+def test_pytorch_may_be_imported_after_cudnn_has_run(tiny):
+    script = f"""
+import cinfer, numpy
+cinfer.load({str(tiny)!r}, "cuda", backend="cudnn")(numpy.zeros((1, 3, 8, 8)))
+print(*{{line.split()[-1] for line in open("/proc/self/maps") if "libcudnn.so" in line}})
+import torch
+assert torch.backends.cudnn.version()
+assert torch.conv2d(torch.ones(1, 1, 3, 3).cuda(), torch.ones(1, 1, 3, 3).cuda()).item() == 9
+"""
+    [library] = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "/nvidia/cudnn/" in library
+
+
+@pytest.mark.gpu
+def test_a_tensor_need_not_be_on_the_current_device(tiny, net, batch):
+    import torch
+
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    scores = cinfer.load(tiny, device="cuda:1")(torch.tensor(batch, device="cuda:1"))
+    assert (scores.device.index, torch.cuda.current_device()) == (1, 0)
+    close(scores.cpu(), net(batch))
 
 
 @pytest.mark.gpu

@@ -76,6 +76,11 @@ def test_text_as_editors_save_it(files, mark, newline, ending):
     files.check_same()
 
 
+def test_spaces_after_a_label_in_a_file_are_dropped(files):
+    files.labels.write_text("cat \t\n \n  dog \r\nfox ")
+    assert files.load().labels == ["cat", " ", "  dog", "fox"]
+
+
 def test_labels_keep_their_text(files):
     labels = ['crème "brûlée", 猫', "", "crane", "crane"]
     files.labels.write_text("\n".join(labels))

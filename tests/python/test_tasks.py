@@ -46,6 +46,22 @@ def test_a_final_softmax_is_not_repeated(tmp_path):
         assert [entry["score"] for entry in line["top"]] == pytest.approx([0.7311, 0.2689], abs=1e-4)
 
 
+SIGMOID = {"name": "p", "type": "activation", "function": "sigmoid"}
+
+
+@pytest.mark.parametrize("keys", [{}, {"scores": "sigmoid"}])
+@pytest.mark.parametrize("after", [[], [{"type": "flatten"}], [{"type": "concat", "axis": 1, "inputs": ["p", "p"]}]])
+def test_a_final_sigmoid_is_the_score(tmp_path, after, keys):
+    layers = [SIGMOID, *({"name": "out", **layer} for layer in after)]
+    [line] = findings(tmp_path, [[-1]], task="classify", layers=layers, **keys).lines
+    assert line["top"][0]["score"] == pytest.approx(0.26894142)
+
+
+def test_a_final_sigmoid_splits_a_mask_at_one_half(tmp_path):
+    [line] = findings(tmp_path, [[[[-1, -0.2, -3, 3]]]], task="segment", layers=[SIGMOID]).lines
+    assert {entry["index"]: entry["pixels"] for entry in line["classes"]} == {0: 3, 1: 1}
+
+
 @pytest.mark.parametrize("objectness", [False, True])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("hint", ["labels", "head"])
@@ -66,6 +82,50 @@ def test_yolo_boxes_equal_torchvisions_nms(tmp_path, objectness, transposed, hin
     assert [box["index"] for box in got] == indices[kept].tolist()
     np.testing.assert_allclose([box["score"] for box in got], scores[kept], rtol=1e-6)
     np.testing.assert_allclose([box["xyxy"] for box in got], in_photo[kept], atol=1e-3)
+
+
+BOX = [30, 30, 10, 10]
+
+
+@pytest.mark.parametrize(
+    ("tensors", "keys", "message"),
+    [
+        ([np.transpose([[*BOX, 0.9, 0.1, 37.5]] * 9)], {}, "37.5 where its head has a score"),
+        ([np.transpose([[*BOX, 0.9, 0.1, -0.4]] * 9)], {"head": "yolo"}, "-0.4 where its head has a score"),
+        ([[[*BOX, 0.9, 16]] * 9], {}, "16 where its head has a score"),
+        ([[[*BOX, -3, 0.5, 0.5]] * 9], {}, "-3 where its head has a score"),
+        ([np.transpose([[0.5, 0.5, 0.2, 0.2, 0.9]] * 9)], {}, 'set "units" to "fraction"'),
+        ([[[5, 0]], [BOX]], {}, 'set "units" to "pixels"'),
+        ([[[5]], [[0.5] * 4]], {}, "softmax is always 1"),
+        ([[[*BOX, 0.9, 0.1, 0.8]] * 9], {"labels": "name\ncat\ndog"}, "has 3 lines: remove its heading"),
+        ([np.transpose([[*BOX, 0.9, 0.1]] * 9)], {"labels": "dog"}, "has 1 lines: add the missing one"),
+        ([[[5, 0, 0]], [[0.5] * 4]], {"labels": "name\ncat\ndog"}, "2 classes, but 3 labels"),
+    ],
+)
+def test_a_detector_that_does_not_fit_its_head_is_refused(tmp_path, tensors, keys, message):
+    if "labels" in keys:
+        (tmp_path / "labels.txt").write_text(keys["labels"])
+        keys = {"labels": "labels.txt"}
+    model = constant_model(tmp_path, tensors, LETTERBOX, task="detect", **keys)
+    outcome = infer(model, gray_photo(tmp_path, (64, 64)), status=1)
+    assert message in outcome.err and not outcome.out
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("classes", "height", "width"), [(3, 24, 48), (21, 6, 12), (48, 24, 48), (2, 12, 24)])
+def test_a_masks_classes_may_come_first_or_last(tmp_path, classes, height, width, last, labelled):
+    logits = np.random.default_rng(0).normal(size=(classes, height, width))
+    keys = {"labels": [str(c) for c in range(classes)]} if labelled else {}
+    model = constant_model(tmp_path, [np.moveaxis(logits, 0, 2) if last else logits], {}, task="segment", **keys)
+    [line] = infer(model, gray_photo(tmp_path, (48, 24)), "--json").lines
+    counts = np.bincount(logits.argmax(0).ravel()) * (24 // height) ** 2
+    assert {entry["index"]: entry["pixels"] for entry in line["classes"]} == {c: n for c, n in enumerate(counts) if n}
+
+
+def test_a_list_of_pixels_is_no_mask(tmp_path):
+    model = constant_model(tmp_path, [np.zeros((16 * 16, 3))], {}, task="segment")
+    assert "256 high and 3 wide doesn't fit" in infer(model, gray_photo(tmp_path, (16, 16)), status=1).err
 
 
 def test_detect_keys(tmp_path):
@@ -130,6 +190,7 @@ def test_one_channel_is_a_binary_mask(tmp_path):
     [
         ([4], {"task": "classify", "labels": list("abcde")}, "5 labels"),
         ([4], {"task": "classify", "iou": 0.5}, '"iou"'),
+        ([1], {"task": "classify"}, 'set "scores" to "sigmoid"'),
         ([4], {"task": "detect"}, "rank 3"),
         ([4], {"task": "segment"}, "rank 2"),
         ([50, 9], {"task": "detect", "labels": ["a"]}, "5 classes, but 1 labels"),

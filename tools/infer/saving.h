@@ -21,7 +21,7 @@ void rows_commit(row_file *files, int count);
 
 /* Writes the picture of input number `number`, from 1. Gives NULL, or why it can't be drawn. */
 const char *save_drawing(const char *name, int64_t number, const item *it, int output);
-char *drawing_name(const char *first, int64_t number);
+char *drawing_name(const char *name, int64_t number);
 
 /* Is it an image or a .npy file that the command didn't write? */
 bool is_foreign(const char *path);

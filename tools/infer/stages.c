@@ -138,7 +138,7 @@ static cinfer_status predict(const arguments *args, cinfer_net *net, item **item
     for (int i = 0; i < padded; i++) {
         const item *it = items[i < b->count ? i : b->count - 1];
         images[i] = it->image;
-        if (!it->image)
+        if (!it->image && b->input.data)
             memcpy((float *)b->input.data + i * row_count, it->values, (size_t)row_count * sizeof(float));
     }
     cinfer_status status = images[0] ? cinfer_net_predict(net, images, padded, &b->results)

@@ -3,9 +3,11 @@
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 MAX_RANK = 8
@@ -41,6 +43,18 @@ class Tensor(ctypes.Structure):
     @property
     def sizes(self) -> tuple[int, ...]:
         return tuple(self.shape[: self.rank])
+
+
+class RawFrame(ctypes.Structure):
+    _fields_ = (
+        ("format", c_int),
+        ("width", c_int),
+        ("height", c_int),
+        ("planes", c_void_p * 3),
+        ("strides", c_size_t * 3),
+        ("yuv", c_int),
+        ("orientation", c_int),
+    )
 
 
 class RawFinding(ctypes.Structure):
@@ -81,9 +95,10 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "net_run": (_STATUS, _P, _P, _I, _P, _I),
     "net_run_async": (_STATUS, _P, _P, _I, _P, _I, _P),
     "net_predict": (_STATUS, _P, _P, _I, _P),
+    "net_predict_tensors": (_STATUS, _P, _P, _I, _P),
     "image_load": (_STATUS, _S, _P),
     "image_decode": (_STATUS, _S, c_size_t, _P),
-    "image_from_pixels": (_STATUS, _P, _I, _I, _I, c_size_t, _P),
+    "image_from_frame": (_STATUS, _P, _P),
     "image_free": (None, _P),
     "results_free": (None, _P),
     "results_output": (ctypes.POINTER(Tensor), _P, _I),
@@ -92,8 +107,19 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 }
 
 
+def _offer_pips_libraries() -> None:
+    """The first cuDNN that a process opens serves all of it, and PyTorch refuses one that is older than its own."""
+    patterns = ("nvidia/*/lib/libcudnn.so.*", "nvidia/*/lib/libcublasLt.so.*")
+    found = [
+        str(file.parent) for entry in sys.path for pattern in patterns for file in Path(entry).absolute().glob(pattern)
+    ]
+    if folders := dict.fromkeys(filter(None, [*os.environ.get("CINFER_VENDOR_PATH", "").split(":"), *found])):
+        os.environ["CINFER_VENDOR_PATH"] = ":".join(folders)
+
+
 @functools.cache
 def _open() -> ctypes.CDLL:
+    _offer_pips_libraries()
     path = os.environ.get("CINFER_LIBRARY") or str(resources.files("cinfer") / "libcinfer.so")
     try:
         return ctypes.CDLL(path)

@@ -35,7 +35,7 @@ def _tensors(views: Sequence[View]) -> "ctypes.Array[Tensor]":
     return (Tensor * len(views))(*(view.tensor for view in views))
 
 
-def _findings(results: Handle, output: int, row: int, top: int | None) -> list[Finding]:
+def findings_of(results: Handle, output: int, row: int, top: int | None) -> list[Finding]:
     task = api.results_task(results, output)
     if top is None:
         top = 5 if TASKS[task] == "classify" else 0
@@ -132,7 +132,7 @@ class Net:
         findings = []
         for batch in self._batches(images, next(iter(self.input_shapes.values()))[0] or batch_size):
             results = self._predict(batch)
-            findings += [_findings(results, output, row, top) for row in range(len(batch))]
+            findings += [findings_of(results, output, row, top) for row in range(len(batch))]
         return findings
 
     def _batches(self, images: Iterable[Any], size: int) -> Iterator[list[Handle]]:
@@ -149,6 +149,11 @@ class Net:
         pointers = (ctypes.c_void_p * len(images))(*(image._as_parameter_ for image in images))
         with self._lock:
             return Handle(api.net_predict, api.results_free, self._net, pointers, len(images))
+
+    def _predict_tensors(self, inputs: Sequence[Any]) -> Handle:
+        views = [view_input(value) for value in inputs]
+        with self._lock:
+            return Handle(api.net_predict_tensors, api.results_free, self._net, _tensors(views), len(views))
 
     def _run_images(self, files: Sequence[Any]) -> list[Any]:
         results = self._predict([open_image(file) for file in files])

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -56,10 +57,19 @@ def _is_packed(shape: tuple[int, ...], strides: list[int], innermost_first: list
     return True
 
 
+def _on_its_device(value: Any) -> AbstractContextManager[Any]:
+    """PyTorch hands over only tensors of the current device, and CuPy orders only that device's stream."""
+    if hasattr(value, "new_empty"):
+        return sys.modules["torch"].cuda.device(value.device)
+    device = getattr(value, "device", None)
+    return device if isinstance(device, AbstractContextManager) else nullcontext()
+
+
 def view_in_place(value: Any) -> View | None:
     """None unless the elements are packed, row-major or channels-last."""
     on_gpu = gpu_of(value) is not None
-    capsule = value.__dlpack__(stream=_DEFAULT_STREAM if on_gpu else None)
+    with _on_its_device(value) if on_gpu else nullcontext():
+        capsule = value.__dlpack__(stream=_DEFAULT_STREAM if on_gpu else None)
     dl = _capsule_contents(capsule, b"dltensor").contents
     if dl.code != _DL_FLOAT or dl.bits not in (16, 32) or dl.lanes != 1:
         raise Error(f"a tensor is {getattr(value, 'dtype', 'of another type')}, but must be float32 or float16")
@@ -105,5 +115,6 @@ def allocate_like(example: Any, shape: tuple[int, ...]) -> Any:
     if hasattr(example, "new_empty"):
         return example.new_empty(shape, dtype=sys.modules["torch"].float32)
     if hasattr(example, "__array_function__"):  # NumPy hands this call to CuPy and its like
-        return np.empty_like(example, np.float32, order="C", shape=shape)
+        with _on_its_device(example):
+            return np.empty_like(example, np.float32, order="C", shape=shape)
     raise Error(f"can't make a GPU tensor like {type(example).__name__}: pass one for each output in `out`")

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,9 +17,10 @@ from .formulas import Speller, spell_out
 from .graph import Array, Graph
 from .opening import derive, fix, notices
 from .precision import fp16_obstacle
-from .sizes import hint, mapped
+from .results import Labels, confirm_task, read_labels
+from .sizes import mapped
 from .tracing import FrontEnd, name_layers
-from .writer import layer_entries, write_model, write_weights
+from .writer import layer_entries, write_export
 
 __all__ = ["ExportError", "export"]
 
@@ -33,7 +34,7 @@ def export(
     *,
     image: Mapping[str, Any] | None = None,
     transform: Any = None,
-    labels: Sequence[str] | str | os.PathLike[str] | None = None,
+    labels: Labels = None,
     task: str | None = None,
     decoding: Mapping[str, Any] | None = None,
     precision: str | None = None,
@@ -46,7 +47,7 @@ def export(
     example:   a typical input, or a tuple of them. ONNX needs none unless sizes other than the batch are open.
     image:     the first input's pre-processing recipe, as in the model file.
     transform: a torchvision or timm transform to read the recipe from. Keys in `image` override it.
-    labels:    the class names, or a text file with one a line.
+    labels:    the class names: a list, a mapping between indices and names, or a text file with one a line.
     task:      "classify", "detect" or "segment", for the first output. Labels alone mean "classify".
     decoding:  more keys for that output, such as {"scores": "sigmoid"} or {"threshold": 0.4}.
     precision: the default on a GPU. If None, "fp16" where the example's values are well inside its range.
@@ -63,10 +64,10 @@ def export(
     _one_of("precision", precision, (None, "fp32", "tf32", "fp16"))
     _one_of("weights", weights, ("fp32", "fp16"))
     if transform is not None:
-        from .transforms import read_transform
+        from .transforms import overridden, read_transform
 
-        image = read_transform(transform) | dict(image or {})
-    names = _read_labels(labels)
+        image = overridden(read_transform(transform), image or {})
+    names = read_labels(labels)
     result = {"task": task or (names and "classify"), **(decoding or {}), "labels": names}
 
     def attempt(source: FrontEnd, fixed: dict[str, str]) -> None:
@@ -74,7 +75,6 @@ def export(
         if image:
             graph.inputs[0].name = "image" if len(graph.inputs) == 1 else graph.inputs[0].name
         name_layers(graph)
-        _check_label_count(graph, result)
         obstacle = None if precision else fp16_obstacle(source, graph)
         formulas = spell_out(graph)
         layers, tensors = layer_entries(graph)
@@ -93,13 +93,13 @@ def export(
         path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=path.parent, prefix=".cinfer-") as folder:
             draft = Path(folder, path.name)
-            write_weights(draft.with_suffix(".safetensors"), tensors, weights == "fp16")
-            write_model(draft, document)
+            write_export(draft, path, document, tensors, weights == "fp16")
             try:
                 if check:
                     self_check(source, graph, draft, weights == "fp16", result["task"] == "detect")
             except cinfer.Error as error:
                 raise ExportError(str(error).replace(str(draft), str(path))) from None
+            confirm_task(draft, document, source.examples, labels)
             _publish(draft, path)
         for notice in filter(
             None, (*notices(graph, source, fixed), obstacle and f"the precision is fp32, because {obstacle}")
@@ -151,23 +151,6 @@ def _front_end(model: Any, examples: list[Array], image: Mapping[str, Any] | Non
     if not examples:
         raise ExportError("a module needs an example input")
     return TorchFrontEnd(model, examples)
-
-
-def _read_labels(labels: Sequence[str] | str | os.PathLike[str] | None) -> list[str] | None:
-    if not isinstance(labels, str | os.PathLike):
-        return None if labels is None else [str(label) for label in labels]
-    try:
-        return Path(labels).read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
-    except UnicodeDecodeError:
-        raise ExportError(f"{labels}: labels must be UTF-8 text") from None
-
-
-def _check_label_count(graph: Graph, result: dict[str, Any]) -> None:
-    shape = hint(graph.outputs[0].shape)
-    if result["labels"] is not None and result["task"] != "detect" and len(shape) > 1:
-        classes = shape[1] if result["task"] == "segment" else int(np.prod(shape[1:]))
-        if len(result["labels"]) not in (classes, 2 if (classes, result["task"]) == (1, "segment") else classes):
-            raise ExportError(f"there are {len(result['labels'])} labels, but the model has {classes} classes")
 
 
 def _input_entries(graph: Graph, image: Mapping[str, Any] | None) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from . import export
 from .errors import ExportError
 from .samples import example_input, recipe_size
 
+_log = logging.getLogger("cinfer")
 _EXAMPLES = """examples:
   cinfer-export timm:resnet50.a1_in1k out/resnet50.json
   cinfer-export hf:google/vit-base-patch16-224 out/vit.json --weights fp16
@@ -70,9 +72,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--std", type=_numbers, metavar="R,G,B", help="on the 0 to 1 scale")
     add = parser.add_argument_group("results").add_argument
     add("--task", choices=["classify", "detect", "segment"])
-    add("--labels", type=Path, metavar="FILE", help="class names, one a line")
+    add("--labels", type=Path, metavar="FILE", help="class names, one a line, or a JSON list or mapping")
     add("--scores", choices=["softmax", "sigmoid", "none"], help="sigmoid suits a multi-label model")
     add("--head", choices=["yolo", "yolo_objectness", "detr"], help="the form of a detector's outputs")
+    add("--units", choices=["pixels", "fraction"], help="of a detector's boxes")
     add("--threshold", type=float, help="the lowest score of a box")
     add("--iou", type=float, help="the overlap above which the weaker of two boxes is dropped")
     return parser
@@ -84,26 +87,43 @@ def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 def _recipe(args: argparse.Namespace, published: dict[str, Any]) -> dict[str, Any]:
     # A published crop belongs to the published resize.
-    dropped = ("resize", "crop", "crop_round") if args.letterbox or args.resize else ()
+    dropped = ("resize", "cover", "crop", "crop_round") if args.letterbox or args.resize else ()
     recipe = {key: value for key, value in published.items() if key not in dropped}
     recipe |= _given(args, "color", "resize", "crop", "filter", "antialias", "mean", "std")
     return recipe | ({"letterbox": {"size": args.letterbox}} if args.letterbox else {})
 
 
+def _is_export(path: Path) -> bool:
+    return path.is_file() and re.search(rb'"format": *"cinfer"', path.read_bytes()) is not None
+
+
 def _spare_sources(args: argparse.Namespace, library: str, name: str) -> None:
-    sources = [args.checkpoint] if args.checkpoint else []
-    if library == "hf":
-        sources += [Path(name, file) for file in ("model.safetensors", "config.json", "preprocessor_config.json")]
+    sources = [path for path in (args.checkpoint, args.labels) if path]
+    if library and (folder := Path(name.removeprefix("local-dir:"))).is_dir():
+        ours = [args.output.name, args.output.with_suffix(".safetensors").name] if _is_export(args.output) else []
+        sources += [path for path in folder.iterdir() if path.name not in ours or path.name == "model.safetensors"]
     for written in (args.output, args.output.with_suffix(".safetensors")):
         if written.exists() and any(source.exists() and source.samefile(written) for source in sources):
             raise ExportError(f"{written} is part of the original, and would be overwritten: choose another name")
 
 
+def _refuse_other_heads(path: str) -> None:
+    """Ultralytics says in the file what else its boxes carry. An angle, unlike the rest, can pass for a score."""
+    import onnx
+
+    notes = {entry.key: entry.value for entry in onnx.load(path, load_external_data=False).metadata_props}
+    extras = {"segment": "mask coefficients", "pose": "keypoints", "obb": "an angle"}.get(notes.get("task", ""))
+    if extras and "names" in notes:
+        raise ExportError(f"{path}: each of its boxes comes with {extras}, which --task detect can't read")
+
+
 def _export(args: argparse.Namespace, library: str, name: str) -> None:
     _spare_sources(args, library, name)
-    decoding = _given(args, "scores", "head", "threshold", "iou")
+    decoding = _given(args, "scores", "head", "units", "threshold", "iou")
     options = _given(args, "task", "labels", "precision", "weights", "check")
     if not library:
+        if args.task == "detect":
+            _refuse_other_heads(name)
         recipe = _recipe(args, {})
         examples = [example_input(tuple(shape), None if i else recipe) for i, shape in enumerate(args.shape or [])]
         return export(name, args.output, examples, image=recipe, decoding=decoding, **options)
@@ -117,10 +137,26 @@ def _export(args: argparse.Namespace, library: str, name: str) -> None:
     if not (size := shape[-2:] or recipe_size(recipe)):
         raise ExportError(f"{args.source} doesn't say how large its input is: give --shape or --resize")
     example = example_input((1, source.channels, *size), recipe)
+    if (source.task, source.classes) == ("classify", 1) and not (args.task or args.labels or args.scores):
+        source.task = source.labels = None
+        _log.warning(
+            "%s: its one output is left as a plain number; for a probability, give --scores sigmoid", args.output
+        )
     if args.task in (None, source.task):
         decoding = source.decoding | decoding
     options = {"task": source.task, "labels": source.labels, "metadata": source.metadata or None} | options
     export(source.module, args.output, example, image=recipe, decoding=decoding, **options)
+
+
+def _explained(error: Exception, source: str) -> str:
+    if isinstance(error, ExportError | cinfer.Error):
+        return str(error)
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error}: install cinfer with its extra [export]"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    reason = "out of memory" if isinstance(error, MemoryError) else str(error).strip().partition("\n")[0][:300]
+    return f"{source} can't be exported: {reason} ({type(error).__name__})"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -140,11 +176,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="cinfer-export: %(message)s")
     try:
         _export(args, *((named[1], named[2]) if named else ("", args.source)))
-    except ModuleNotFoundError as error:
-        print(f"cinfer-export: {error}: install cinfer with its extra [export]", file=sys.stderr)
-    except (ExportError, cinfer.Error, OSError) as error:
-        print(f"cinfer-export: {error}", file=sys.stderr)
-    else:
-        print(f"wrote {args.output} and {args.output.with_suffix('.safetensors')}")
-        return 0
-    return 1
+        print(f"wrote {args.output} and {args.output.with_suffix('.safetensors')}", flush=True)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        print(f"cinfer-export: {_explained(error, args.source)}", file=sys.stderr)
+        return 1
+    return 0

@@ -11,7 +11,7 @@ import torch
 
 import cinfer
 
-from .checkpoints import load_checkpoint, read_checkpoint, report_unmatched
+from .checkpoints import load_checkpoint, named_as_in, read_checkpoint, report_unmatched
 from .errors import ExportError
 from .samples import picture
 from .transforms import read_processor, read_transform
@@ -26,6 +26,7 @@ class Source:
     labels: list[str] | None = None
     decoding: dict[str, Any] = field(default_factory=dict)
     channels: int = 3
+    classes: int | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
 
 
@@ -57,7 +58,10 @@ def _timm(request: Request) -> Source:
     channels = config["input_size"][0]
     if request.size:
         config["input_size"] = (channels, *request.size)
+    if request.own_recipe:
+        config["crop_mode"] = "center"
     source = Source(module, read_transform(create_transform(**config)), channels=channels)
+    source.classes = module.num_classes
     source.task = "classify" if module.num_classes else None
     if request.checkpoint and state:
         load_checkpoint(module, state, request.checkpoint)
@@ -98,7 +102,13 @@ def _torchvision(request: Request) -> Source:
         if segments:
             module.aux_classifier = None
     labels = None if request.checkpoint else list(weights.meta["categories"])
-    return Source(module, read_transform(weights.transforms()), "segment" if segments else "classify", labels)
+    return Source(
+        module,
+        read_transform(weights.transforms()),
+        "segment" if segments else "classify",
+        labels,
+        classes=request.num_classes,
+    )
 
 
 def _returning(module: torch.nn.Module, fields: list[str]) -> torch.nn.Module:
@@ -107,12 +117,12 @@ def _returning(module: torch.nn.Module, fields: list[str]) -> torch.nn.Module:
     return module
 
 
-def _confirm_recipe(recipe: dict[str, Any], processor: Any) -> None:
+def _confirm_recipe(recipe: dict[str, Any], processor: Any, settings: dict[str, Any]) -> None:
     """Image processors are code as well as settings, so the recipe is tried against the real one."""
     from PIL import Image
 
     pixels = Image.fromarray((picture((3, 120, 160)) * 255).astype(np.uint8).transpose(1, 2, 0))
-    expected = np.asarray(processor(pixels)["pixel_values"][0])
+    expected = np.asarray(processor(pixels, **settings)["pixel_values"][0])
     encoded = io.BytesIO()
     pixels.save(encoded, "PNG")
     with TemporaryDirectory() as folder:
@@ -140,6 +150,9 @@ def _transformers_module(request: Request) -> Any:
         config.num_labels = request.num_classes
         if "For" not in architecture.__name__:
             architecture = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
+    if state:
+        with torch.device("meta"):
+            state = named_as_in(architecture(config), state)
     module, report = architecture.from_pretrained(
         None if state else request.name,
         config=config,
@@ -166,7 +179,9 @@ def _transformers(request: Request) -> Source:
     source = Source(module, {}, channels=getattr(config, "num_channels", 3))
     if "ForImageClassification" in kind:
         source.task, fields = "classify", ["logits"]
-        if config.problem_type == "multi_label_classification":
+        if config.problem_type == "regression":
+            source.decoding = {"scores": "none"}
+        elif config.problem_type == "multi_label_classification" or config.num_labels == 1:
             source.decoding = {"scores": "sigmoid"}
     elif "ForSemanticSegmentation" in kind:
         source.task, fields = "segment", ["logits"]
@@ -189,10 +204,14 @@ def _transformers(request: Request) -> Source:
             f"{request.name} has no image processor: save one there, or give --resize, --crop, --mean and --std"
         ) from None
     source.image = read_processor(processor)
+    settings = {}
     if isinstance(side := source.image.get("resize"), int) and source.task == "detect":
-        source.image["resize"] = list(request.size or (side, side * 4 // 3))  # position embeddings fix the size
-    elif request.check and not request.own_recipe:
-        _confirm_recipe(source.image, processor)
+        height, width = source.image["resize"] = list(
+            request.size or (side, side * 4 // 3)
+        )  # position embeddings fix the size
+        settings = {"size": {"height": height, "width": width}, "do_pad": False}
+    if not request.own_recipe and (request.check or not source.image.keys() & {"resize", "crop"}):
+        _confirm_recipe(source.image, processor, settings)
     return source
 
 
@@ -202,7 +221,9 @@ LOADERS = {"timm": _timm, "torchvision": _torchvision, "hf": _transformers}
 def load_source(library: str, request: Request) -> Source:
     try:
         source = LOADERS[library](request)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (ExportError, ModuleNotFoundError):
+        raise
+    except Exception as error:  # each library fails in ways of its own
         raise ExportError(f"{library}:{request.name} can't be loaded: {error}") from error
     if request.size and not request.own_recipe:
         _fit(source.image, request.size)

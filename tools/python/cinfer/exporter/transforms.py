@@ -1,6 +1,6 @@
 """Reads a pre-processing recipe from a torchvision or timm transform, or from a Transformers image processor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from .errors import ExportError
 
 _TO_UNIT_TENSOR = ("ToTensor", "MaybeToTensor")
 _TO_BYTE_TENSOR = ("PILToTensor", "MaybePILToTensor", "ToImage")
-_HARMLESS = ("RGB", "ToPILImage", "ToPureTensor", "Identity")
+_HARMLESS = ("RGB", "ToPureTensor", "Identity")
 _FILTERS = {
     "nearest": "nearest",
     "bilinear": "bilinear",
@@ -55,6 +55,21 @@ def _steps(transform: Any) -> Iterator[Any]:
         yield transform
 
 
+def _may_pad(recipe: Mapping[str, Any], crop: Any) -> bool:
+    return bool(np.any(np.less(recipe.get("resize") or recipe.get("cover") or 0, crop)))
+
+
+def _only_covers(step: Any) -> bool:
+    """timm's ResizeKeepRatio can also fit the longer side, and be random."""
+    return not (step.longest or step.random_scale_prob or step.random_aspect_prob)
+
+
+def overridden(recipe: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The recipe with those keys, and without its own way to resize if they bring another."""
+    resizes = keys.keys() & {"resize", "cover", "letterbox"}
+    return {key: value for key, value in recipe.items() if not resizes or key not in ("resize", "cover")} | dict(keys)
+
+
 def read_transform(transform: Any) -> dict[str, Any]:
     recipe: dict[str, Any] = {}
     tensor, white = False, 255.0  # what the steps so far have made of an image, and of a white pixel
@@ -62,16 +77,26 @@ def read_transform(transform: Any) -> dict[str, Any]:
         kind = type(step).__name__
         if type(step).__module__.split(".")[0] not in ("torchvision", "timm", "torch"):
             kind = f"your own {getattr(step, '__name__', kind)}"
-        if kind == "Resize" and not recipe.keys() & {"resize", "crop"} and step.max_size is None:
+        unsized = not recipe.keys() & {"resize", "cover", "crop"}
+        if kind == "Resize" and unsized and step.max_size is None:
             recipe.update(resize=_size(step.size), filter=_filter(step.interpolation))
             if tensor and (not step.antialias or recipe["filter"] == "nearest"):
                 recipe["antialias"] = False
+        elif kind == "ResizeKeepRatio" and unsized and not tensor and _only_covers(step):
+            recipe.update(cover=list(step.size), filter=_filter(step.interpolation))
         elif kind == "CenterCrop" and "crop" not in recipe:
+            if np.any(recipe.get("mean", 0)) and _may_pad(recipe, step.size):
+                raise ExportError(
+                    "the transform's CenterCrop comes after Normalize, so it pads a small image with the mean, which a "
+                    "recipe can't: crop first, or resize to at least the crop's size"
+                )
             recipe["crop"] = list(step.size)
         elif kind == "Grayscale" and step.num_output_channels == 1 and "mean" not in recipe:
             recipe["color"] = "gray"
         elif kind == "Normalize" and "mean" not in recipe:
             recipe.update(mean=_numbers(np.asarray(step.mean) / white), std=_numbers(np.asarray(step.std) / white))
+        elif kind == "ToPILImage" and "mean" not in recipe:
+            tensor, white = False, 255.0
         elif kind in _TO_UNIT_TENSOR + _TO_BYTE_TENSOR:
             tensor, white = True, 1.0 if kind in _TO_UNIT_TENSOR and not tensor else white
         elif kind in ("ConvertImageDtype", "ToDtype") and getattr(step.dtype, "is_floating_point", False):
@@ -85,19 +110,19 @@ def read_transform(transform: Any) -> dict[str, Any]:
 
 
 def read_processor(processor: Any) -> dict[str, Any]:
-    """Reads the settings that most image processors share. The caller must confirm the result on an image."""
+    """Reads the settings that most image processors share, and skips others: the caller must confirm the result."""
     settings = processor.to_dict()
     size = {key: value for key, value in dict(settings.get("size") or {}).items() if value}
     recipe: dict[str, Any] = {"color": "bgr"} if settings.get("do_flip_channel_order") else {}
-    if settings.get("do_resize") and size:
+    if settings.get("do_resize") and ("shortest_edge" in size or size.keys() >= {"height", "width"}):
         side, crop_share = size.get("shortest_edge"), settings.get("crop_pct")
         recipe.update(resize=side or [size["height"], size["width"]], filter=_filter(settings.get("resample", 2)))
         if side and crop_share and "crop_size" not in settings:  # ConvNeXt's rule, which ResNet shares
             recipe.update(
                 {"resize": int(side / crop_share), "crop": [side] * 2} if side < 384 else {"resize": [side] * 2}
             )
-    if settings.get("do_center_crop"):
-        recipe["crop"] = [settings["crop_size"]["height"], settings["crop_size"]["width"]]
+    if settings.get("do_center_crop") and (crop := dict(settings.get("crop_size") or {})).get("height"):
+        recipe["crop"] = [crop["height"], crop["width"]]
     if "crop" in recipe:
         recipe["crop_round"] = "floor"
     white = 255 * (settings["rescale_factor"] if settings.get("do_rescale") else 1)

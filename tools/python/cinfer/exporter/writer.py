@@ -1,10 +1,13 @@
 """Writes a graph as a model file and its weights."""
 
+import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from .errors import ExportError
@@ -64,17 +67,30 @@ def layer_entries(graph: Graph) -> tuple[list[dict[str, Any]], dict[str, Array]]
     return entries, weights
 
 
-def write_weights(path: Path, weights: dict[str, Array], half: bool) -> None:
+def _stored(weights: dict[str, Array], half: bool) -> dict[str, Array]:
     """With `half`, matrices and kernels that fit in fp16 are stored so. The rest take little room."""
 
     def stored(name: str, values: Array) -> Array:
         halved = half and values.ndim > 1 and name.endswith(".weight") and np.abs(values).max() < FP16_MAX
         return np.asarray(values, np.float16 if halved else np.float32, order="C")
 
-    path.touch()
-    mode = path.stat().st_mode  # safetensors would leave the file readable by its owner alone
-    save_file({name: stored(name, values) for name, values in weights.items()}, path)
-    path.chmod(mode)
+    return {name: stored(name, values) for name, values in weights.items()}
+
+
+def write_export(draft: Path, final: Path, model: dict[str, Any], weights: dict[str, Array], half: bool) -> None:
+    """Writes both files at `draft`, marked with a digest of them, by which the library tells that they are a pair."""
+    weights, path = _stored(weights, half), draft.with_suffix(".safetensors")
+    digest = hashlib.sha256(repr((model["layers"], list(weights))).encode())
+    for values in weights.values():
+        digest.update(values.data)
+    mark = digest.hexdigest()[:16]
+    try:
+        write_model(draft, {"format": model["format"], "version": model["version"], "export_id": mark} | model)
+        save_file(weights, path, {"cinfer_export_id": mark})
+        path.chmod(draft.stat().st_mode)  # safetensors leaves the file readable by its owner alone
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or re.sub(r".*: | \(os error.*", "", str(error))
+        raise ExportError(f"{final} and its weights can't be written: {reason}") from None
 
 
 def write_model(path: Path, model: dict[str, Any]) -> None:
