@@ -1,5 +1,8 @@
 #include "common/common.h"
 
+/* Floats count no further. */
+enum { MAX_COUNT = 1 << 24 };
+
 typedef struct {
     ci_ints shape;
     float start, step;
@@ -14,7 +17,14 @@ static const ci_attr attrs[] = {
     {0}};
 
 static cinfer_status shape(ci_node *node) {
-    return ci_shape_of_list(&((const range *)node->attrs)->shape, &node->tensor.shape);
+    const ci_shape *out = &node->tensor.shape;
+    CI_TRY(ci_shape_of_list(&((const range *)node->attrs)->shape, &node->tensor.shape));
+    double count = 1;
+    for (int axis = 0; axis < out->rank; axis++)
+        count *= (double)out->dims[axis];
+    if (count > MAX_COUNT)
+        return ci_bad_shape("its shape would be %s, past the limit of %d elements", ci_shape_text(out).text, MAX_COUNT);
+    return CINFER_OK;
 }
 
 static float element(const ci_node *node, int64_t index) {

@@ -25,7 +25,7 @@ typedef struct {
     coordinate_mode coordinates;
     rounding_mode rounding;
     float cubic_a;
-    bool exclude_outside, divide;
+    bool exclude_outside, onnx_rounding;
 } resize;
 
 static const char *const modes[] = {"nearest", "bilinear", "bicubic", NULL};
@@ -43,9 +43,9 @@ static const ci_attr attrs[] = {
     {"step", CI_ATTR_FLOATS, offsetof(resize, step), "", 0, CI_MAX_SIDE,
      "How far apart the samples lie, for both axes or for each, if not as `scale` or the two sizes imply.",
      .formulas = true},
-    {"divide", CI_ATTR_BOOL, offsetof(resize, divide), "false", 0, 0,
-     "Divide coordinates by the scale, as ONNX Runtime does, where PyTorch multiplies them by the step. The rounding "
-     "can decide which pixel is nearest."},
+    {"onnx_rounding", CI_ATTR_BOOL, offsetof(resize, onnx_rounding), "false", 0, 0,
+     "Round coordinates as ONNX Runtime does and not as PyTorch does, which can decide the nearest pixel: divide by "
+     "the scale, leave an axis of scale 1 alone, and take a near tie for a tie."},
     {"mode", CI_ATTR_CHOICE, offsetof(resize, mode), "\"nearest\"", 0, 0, "The filter, which never antialiases.",
      modes},
     {"coordinates", CI_ATTR_CHOICE, offsetof(resize, coordinates), "\"half_pixel\"", 0, 0,
@@ -70,8 +70,8 @@ static cinfer_status shape(ci_node *node) {
         return ci_bad_shape("it needs exactly one of \"size\", \"scale\" and a second input");
     if (r->scale.count > 2)
         return ci_bad_shape("\"scale\" has %d numbers, but must have one or two", r->scale.count);
-    if (r->step.count > 2 || (r->step.count && r->divide))
-        return ci_bad_shape("\"step\" must have one or two numbers, and can't go with \"divide\"");
+    if (r->step.count > 2 || (r->step.count && r->onnx_rounding))
+        return ci_bad_shape("\"step\" must have one or two numbers, and can't go with \"onnx_rounding\"");
     if (like->rank < 2)
         return ci_bad_shape("its second input is %s, which has no height and width", ci_shape_text(like).text);
     node->tensor.shape = *in;
@@ -96,7 +96,7 @@ static float inverse_of(float scale) {
 
 /* A distance in the output, as one in the input. */
 static float scaled_back(const resize *r, int axis, float in, float out, float distance) {
-    if (r->divide)
+    if (r->onnx_rounding)
         return distance / (r->scale.count ? for_axis(&r->scale, axis) : out / in);
     if (r->step.count)
         return distance * for_axis(&r->step, axis);
@@ -105,6 +105,8 @@ static float scaled_back(const resize *r, int axis, float in, float out, float d
 
 /* The arithmetic is the source framework's, in floats, since its rounding decides which pixel is nearest. */
 static float source_of(const resize *r, int axis, float in, float out, float index) {
+    if (r->onnx_rounding && (r->scale.count ? for_axis(&r->scale, axis) == 1 : in == out))
+        return index;
     const float centre = scaled_back(r, axis, in, out, index + 0.5f);
     switch (r->coordinates) {
     case PYTORCH_HALF_PIXEL:
@@ -112,7 +114,7 @@ static float source_of(const resize *r, int axis, float in, float out, float ind
     case HALF_PIXEL_SYMMETRIC:
         return centre - 0.5f + (in - scaled_back(r, axis, in, out, out)) / 2;
     case ALIGN_CORNERS:
-        return out <= 1 ? 0 : r->divide ? index * (in - 1) / (out - 1) : (in - 1) / (out - 1) * index;
+        return out <= 1 ? 0 : r->onnx_rounding ? index * (in - 1) / (out - 1) : (in - 1) / (out - 1) * index;
     case ASYMMETRIC:
         return scaled_back(r, axis, in, out, index);
     case TF_NEAREST:
@@ -132,7 +134,8 @@ static double filter(const resize *r, double distance) {
 static double first_tap(const resize *r, double source) {
     if (r->mode != NEAREST)
         return floor(source) - (r->mode == BICUBIC);
-    const double rounded[] = {floor(source), ceil(source), ceil(source - 0.5), floor(source + 0.5)};
+    const double half = r->onnx_rounding ? 0.5 + 1e-6 : 0.5;
+    const double rounded[] = {floor(source), ceil(source), ceil(source - half), floor(source + half)};
     return rounded[r->rounding];
 }
 

@@ -14,10 +14,11 @@ import cinfer
 from .check import self_check
 from .errors import ExportError, SizeNeeded
 from .formulas import Speller, spell_out
-from .graph import Array, Graph
-from .opening import derive, fix, notices
+from .graph import Graph
+from .opening import Fixed, derive, notices
 from .precision import fp16_obstacle
 from .results import Labels, confirm_task, read_labels
+from .samples import image_input
 from .sizes import mapped
 from .tracing import FrontEnd, name_layers
 from .writer import layer_entries, write_export
@@ -44,7 +45,8 @@ def export(
 ) -> None:
     """Writes `model`, a torch.nn.Module or the path of an ONNX file, to `path` and a .safetensors file beside it.
 
-    example:   a typical input, or a tuple of them. ONNX needs none unless sizes other than the batch are open.
+    example:   a typical input, or a tuple of them. The first may be an image's path, which goes through the recipe.
+               ONNX needs none unless sizes other than the batch are open.
     image:     the first input's pre-processing recipe, as in the model file.
     transform: a torchvision or timm transform to read the recipe from. Keys in `image` override it.
     labels:    the class names: a list, a mapping between indices and names, or a text file with one a line.
@@ -70,7 +72,7 @@ def export(
     names = read_labels(labels)
     result = {"task": task or (names and "classify"), **(decoding or {}), "labels": names}
 
-    def attempt(source: FrontEnd, fixed: dict[str, str]) -> None:
+    def attempt(source: FrontEnd, fixed: Fixed) -> None:
         graph = derive(source, fixed)
         if image:
             graph.inputs[0].name = "image" if len(graph.inputs) == 1 else graph.inputs[0].name
@@ -106,13 +108,12 @@ def export(
         ):
             _log.warning("%s: %s", path, notice)
 
-    source = _front_end(model, _arrays(example), image, check)
-    fixed: dict[str, str] = {}
+    source, fixed = _front_end(model, _arrays(example), image, check), Fixed()
     while True:
         try:
             return attempt(source, fixed)
-        except SizeNeeded as error:  # the check failed at other sizes than the example's
-            fix(fixed, error.names, str(error))
+        except SizeNeeded as error:  # the check failed, and may pass with fewer open sizes
+            fixed.blame(error.names, str(error))
 
 
 def _one_of(name: str, value: Any, choices: tuple[str | None, ...]) -> None:
@@ -120,10 +121,10 @@ def _one_of(name: str, value: Any, choices: tuple[str | None, ...]) -> None:
         raise ExportError(f"{name} is {value!r}, but must be one of {', '.join(filter(None, choices))}")
 
 
-def _arrays(example: Any) -> list[Array]:
+def _arrays(example: Any) -> list[Any]:
     given = [] if example is None else example if isinstance(example, tuple | list) else [example]
-    arrays = []
-    for x in given:
+    arrays: list[Any] = [Path(x) for x in given[:1] if isinstance(x, str | os.PathLike)]
+    for x in given[len(arrays) :]:
         if hasattr(x, "detach"):
             x = (x.float() if x.is_floating_point() else x).detach().cpu().numpy()
         if not isinstance(x, np.ndarray) or x.dtype.kind != "f":
@@ -135,7 +136,7 @@ def _arrays(example: Any) -> list[Array]:
     return arrays
 
 
-def _front_end(model: Any, examples: list[Array], image: Mapping[str, Any] | None, check: bool) -> FrontEnd:
+def _front_end(model: Any, examples: list[Any], image: Mapping[str, Any] | None, check: bool) -> FrontEnd:
     if isinstance(model, str | os.PathLike):
         from .onnx_front import OnnxFrontEnd
 
@@ -150,7 +151,8 @@ def _front_end(model: Any, examples: list[Array], image: Mapping[str, Any] | Non
         raise ExportError(f"the model must be a torch.nn.Module or an ONNX file's path, not {type(model).__name__}")
     if not examples:
         raise ExportError("a module needs an example input")
-    return TorchFrontEnd(model, examples)
+    first = image_input(examples[0], image) if isinstance(examples[0], Path) else examples[0]
+    return TorchFrontEnd(model, [first, *examples[1:]])
 
 
 def _input_entries(graph: Graph, image: Mapping[str, Any] | None) -> list[dict[str, Any]]:

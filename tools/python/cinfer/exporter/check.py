@@ -14,7 +14,7 @@ from .graph import Array, Graph, Layer
 from .opening import Sizes, other_sizes
 from .samples import inputs_like
 from .sizes import evaluator
-from .tracing import FrontEnd
+from .tracing import BATCH, FrontEnd
 
 # Relative L2 error of one image's output. Rounding stays far below these, and a wrong layer far above.
 TOLERANCE, TOLERANCE_WITH_FP16 = 1e-3, 2e-2
@@ -152,7 +152,7 @@ class _Trial:
 def self_check(source: FrontEnd, graph: Graph, path: Path, half: bool, detects: bool) -> None:
     """Runs the model at `path` on the CPU: on the example, and then at other sizes that it takes.
 
-    Raises SizeNeeded if only those fail.
+    A failure raises SizeNeeded while sizes are open, since the source may treat a symbol unlike a number.
     """
     tolerance, hints = TOLERANCE_WITH_FP16 if half or source.half else TOLERANCE, graph.scope.hints
     net = cinfer.load(path, device="cpu")
@@ -174,6 +174,6 @@ def self_check(source: FrontEnd, graph: Graph, path: Path, half: bool, detects: 
             for layer, got, values in zip(graph.outputs, _run(net, trial.inputs), expected, strict=True):
                 trial.judge(layer, got, values, detects)
         except (ExportError, cinfer.Error) as error:
-            if not changed:
+            if not (names := changed or frozenset(hints.keys() - {BATCH} or hints)):
                 raise
-            raise SizeNeeded(changed, f"the check failed: {first_line(error).replace(f'{path}: ', '')}") from None
+            raise SizeNeeded(names, f"the check failed: {first_line(error).replace(f'{path}: ', '')}") from None

@@ -13,7 +13,7 @@ import cinfer
 
 from . import export
 from .errors import ExportError
-from .samples import example_input, recipe_size
+from .samples import example_input, image_input, recipe_size
 
 _log = logging.getLogger("cinfer")
 _EXAMPLES = """examples:
@@ -55,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("source", metavar="SOURCE", help="timm:NAME, torchvision:NAME, hf:OWNER/NAME, hf:./FOLDER or FILE.onnx")
     add("output", metavar="OUT.json", type=Path, help="the model file; the weights go beside it")
     add("--shape", type=_sizes, action="append", metavar="N,C,H,W", help="an input's shape, once for each input")
+    add("--example", type=Path, metavar="IMAGE", help="a typical image, for the check and the choice of precision")
     add("--precision", choices=["fp32", "tf32", "fp16"], help="the default on a GPU (default: fp16 if values fit)")
     add("--weights", choices=["fp32", "fp16"], default="fp32", help="how weights are stored (default: fp32)")
     add("--no-check", dest="check", action="store_false", help="skip the comparison with the original")
@@ -126,6 +127,7 @@ def _export(args: argparse.Namespace, library: str, name: str) -> None:
             _refuse_other_heads(name)
         recipe = _recipe(args, {})
         examples = [example_input(tuple(shape), None if i else recipe) for i, shape in enumerate(args.shape or [])]
+        examples[:1] = [args.example] if args.example else examples[:1]
         return export(name, args.output, examples, image=recipe, decoding=decoding, **options)
     from .sources import Request, load_source
 
@@ -142,6 +144,7 @@ def _export(args: argparse.Namespace, library: str, name: str) -> None:
         _log.warning(
             "%s: its one output is left as a plain number; for a probability, give --scores sigmoid", args.output
         )
+    example = image_input(args.example, recipe, source.channels) if args.example else example
     if args.task in (None, source.task):
         decoding = source.decoding | decoding
     options = {"task": source.task, "labels": source.labels, "metadata": source.metadata or None} | options

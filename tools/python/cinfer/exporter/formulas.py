@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from .graph import Graph, Layer
+from .graph import VIEW_TYPES, Graph, Layer
 from .sizes import COMPARISONS, Call, Formula, Number, Size, comparison_in, mapped, term, terms_of
 
 # How tightly each operator binds.
@@ -84,10 +84,14 @@ class Speller:
         return f"{_within(a, level + (sign == '**' or not level))} {sign} {_within(b, level + 1)}", level
 
 
+def _is_range(layer: Layer) -> bool:
+    return _is_range(layer.inputs[0]) if layer.type in VIEW_TYPES else layer.type == "range"
+
+
 def _keeps_fp32(layer: Layer) -> bool:
     """fp16 can't count past 2,048, nor hold an image's area."""
     if layer.follows is None:
-        return any(source.type == "range" for source in layer.inputs)
+        return layer.type not in VIEW_TYPES and any(map(_is_range, layer.inputs))
     return layer.type == "range" or any(source.attrs.get("precision") for source in layer.inputs)
 
 

@@ -22,7 +22,7 @@ from .graph import Array, Graph, Origin
 from .onnx_ops import FLOAT_TYPES, SIZE_INPUTS, NanTest, operation_for
 from .onnx_sizes import Numbers, elements_of
 from .ops import integers
-from .samples import example_input, recipe_size
+from .samples import example_input, image_input, recipe_size
 from .shapes import Shape, replaced
 from .sizes import Scope, hint, names_in
 from .tracing import BATCH, finish, settle
@@ -93,11 +93,14 @@ def _declared_shape(value: onnx.ValueInfoProto) -> list[int | None]:
     return [dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim]
 
 
-def _example(value: onnx.ValueInfoProto, given: Array | None, recipe: Mapping[str, Any] | None) -> Array:
+def _example(value: onnx.ValueInfoProto, given: Array | Path | None, recipe: Mapping[str, Any] | None) -> Array:
     declared = _declared_shape(value)
     shown = f'input "{value.name}" is [{", ".join(str(size or "?") for size in declared)}]'
     if value.type.tensor_type.elem_type not in FLOAT_TYPES:
         raise ExportError(f'input "{value.name}" must be a floating-point tensor')
+    if isinstance(given, Path):
+        batch, channels = (*declared, None, None)[:2]
+        given = image_input(given, recipe, channels).repeat(batch or 1, 0)
     if given is not None:
         fits = given.ndim == len(declared) and all(a in (None, b) for a, b in zip(declared, given.shape, strict=True))
         if not fits and value.type.tensor_type.HasField("shape"):
@@ -112,13 +115,15 @@ def _example(value: onnx.ValueInfoProto, given: Array | None, recipe: Mapping[st
 
 
 class OnnxFrontEnd:
-    def __init__(self, path: Path, examples: list[Array], recipe: Mapping[str, Any] | None) -> None:
+    def __init__(self, path: Path, examples: list[Any], recipe: Mapping[str, Any] | None) -> None:
         self.path, self.model = path, _load(path)
         self.opset = max((o.version for o in self.model.opset_import if o.domain in ("", "ai.onnx")), default=0)
         if self.opset < FIRST_OPSET:
             raise ExportError(f"{path} has opset {self.opset}: convert it to {FIRST_OPSET} or later")
         self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in self.model.graph.initializer}
         self.inputs = [value for value in self.model.graph.input if value.name not in self.constants]
+        if len(examples) == 1 and isinstance(examples[0], Path):
+            examples = examples + [None] * (len(self.inputs) - 1)
         if not self.inputs or len(examples) not in (0, len(self.inputs)):
             raise ExportError(f"{path} has {len(self.inputs)} inputs, and there are {len(examples)} examples")
         self.examples = [
@@ -145,8 +150,12 @@ class OnnxFrontEnd:
         single = {name: x.shape for name, x in one.values.items() if isinstance(x, View)}
         try:
             graph = _Converter(self, scope, single).convert(shapes)
-            stacked = [replaced(x.shape or (1,), 0, graph.batch * (x.shape or (1,))[0]) for x in one.graph.outputs]
-            if stacked == [x.shape for x in graph.outputs] and BATCH not in names_in(list(scope.conditions)):
+            stacked = [x.shape and replaced(x.shape, 0, graph.batch * x.shape[0]) for x in one.graph.outputs]
+            if (
+                all(stacked)
+                and stacked == [x.shape for x in graph.outputs]
+                and BATCH not in names_in(list(scope.conditions))
+            ):
                 return graph
         except ExportError:
             pass
@@ -173,7 +182,7 @@ class OnnxFrontEnd:
         feeds = {name: x.astype(kind) for (name, kind), x in zip(types.items(), inputs, strict=True)}
         try:
             session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-            if not self.by_rows:
+            if not self.by_rows or len(inputs[0]) == 1:
                 return [x.astype(np.float32) for x in session.run(names, feeds)]
             rows = [session.run(names, {k: x[i : i + 1] for k, x in feeds.items()}) for i in range(len(inputs[0]))]
         except Exception as error:  # its errors have no common base

@@ -102,8 +102,9 @@ def _resize_axes(graph: Graph, x: Value, wanted: dict[int, Any], by_size: bool, 
         equal(scaled_size(size, scale), size) for size, scale in zip(image.shape[2:], pair, strict=True)
     ):
         return x  # ONNX Runtime copies a tensor that keeps its shape
-    if attrs["mode"] == "nearest" and (by_size or not all(log2(scale).is_integer() for scale in pair)):
-        attrs["divide"] = True
+    exact = not by_size and all(log2(scale).is_integer() for scale in pair) and "tf_" not in attrs["coordinates"]
+    if attrs["mode"] == "nearest" and not exact:
+        attrs["onnx_rounding"] = True
     resized = ops.resize(graph, image, pair if by_size else None, pair, **attrs)
     return move(reshape(graph, resized, (*leading, *resized.shape[2:])), [-2, -1], axes)
 

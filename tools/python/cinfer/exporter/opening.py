@@ -4,7 +4,7 @@ The source is traced with a symbol for each. A size is fixed if the trace can't 
 conditions leave it hardly any other value.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from itertools import groupby
 from typing import Any
 
@@ -28,7 +28,7 @@ def _accepted(conditions: Iterable[Size], sizes: Mapping[str, Any]) -> Array:
 
 def _lines(hints: Sizes, name: str) -> dict[str, Array]:
     """Sizes in which the named one varies: alone, in step with the image's others, and in proportion with them."""
-    values = np.arange(1, min(4 * hints[name], 4096 + 2 * hints[name]) + 128)
+    values = np.append(np.arange(1, min(4 * hints[name], 4096 + 2 * hints[name]) + 128), 2 ** np.arange(8, 17))
     lines = {}
     for other, size in hints.items():
         ways = [values * 0 + size, np.maximum(values + size - hints[name], 1), -(-values * size // hints[name])]
@@ -43,47 +43,55 @@ def _is_narrow(conditions: Iterable[Size], hints: Sizes, name: str) -> bool:
     return bool(values.max() < 2 * values.min())
 
 
-def _reason(graph: Graph, condition: Size) -> str:
-    return f"{graph.scope.conditions[condition] or 'the model'} needs {Speller(naming=False).text(condition)}"
+def _reasons(graph: Graph, conditions: Iterable[Size]) -> str:
+    return "; ".join(
+        f"{place} needs {' and '.join(map(Speller(naming=False).text, group))}"
+        for place, group in groupby(dict.fromkeys(conditions), graph.scope.conditions.get)
+    )
 
 
 def _narrow_sizes(graph: Graph) -> dict[str, str]:
     """The sizes that aren't worth leaving open, each with the reason."""
-    conditions, hints, found = list(graph.scope.conditions), graph.scope.hints, {}
+    conditions, hints, strictest = list(graph.scope.conditions), graph.scope.hints, {}
     for name in hints:
         mine = [condition for condition in conditions if name in condition.names]
         if mine and _is_narrow(conditions, hints, name):
             lines = _lines(hints, name)
-            found[name] = _reason(graph, min(mine, key=lambda condition: _accepted([condition], lines).sum()))
-    return found
+            strictest[name] = min(mine, key=lambda condition: _accepted([condition], lines).sum())
+    return {
+        name: _reasons(graph, (strictest[other] for other in strictest if (other == BATCH) == (name == BATCH)))
+        for name in strictest
+    }
 
 
-def derive(source: FrontEnd, fixed: dict[str, str]) -> Graph:
-    """Traces with as many open sizes as it can. Adds the others to `fixed`, each with the reason."""
-    suspects: Collection[str] = ()
+class Fixed(dict[str, str]):
+    """The sizes that are fixed, each with the reason."""
+
+    _suspects: Set[str] = frozenset()
+
+    def blame(self, names: Set[str], reason: str) -> None:
+        """Where either may be the cause, the batch is worth more. If it has to go too, the others get a new try."""
+        if names == {BATCH}:
+            for name in self._suspects:
+                del self[name]
+        elif BATCH in names:
+            self._suspects = names - {BATCH}
+        self.update(dict.fromkeys(names - {BATCH} or names, reason))
+
+
+def derive(source: FrontEnd, fixed: Fixed) -> Graph:
+    """Traces with as many open sizes as it can, and adds the others to `fixed`."""
     while True:
         scope = Scope()
-        shapes = input_shapes(source, scope, fixed)
         try:
-            graph = source.trace(scope, shapes)
+            graph = source.trace(scope, input_shapes(source, scope, fixed))
             if not (narrow := _narrow_sizes(graph)):
                 return graph
-            fixed |= narrow
+            fixed.update(narrow)
         except (SizeNeeded, ShapeError) as error:
             if not scope.hints:
                 raise
-            names = error.names if isinstance(error, SizeNeeded) else scope.hints.keys()
-            if names == {BATCH}:  # then those that were fixed in its place get a new try
-                for name in suspects:
-                    del fixed[name]
-            elif BATCH in names:
-                suspects = names - {BATCH}
-            fix(fixed, names, first_line(error))
-
-
-def fix(fixed: dict[str, str], names: Set[str], reason: str) -> None:
-    """Where either may be the cause, the batch is worth more than the image's size."""
-    fixed |= dict.fromkeys(names - {BATCH} or names, reason)
+            fixed.blame(error.names if isinstance(error, SizeNeeded) else scope.hints.keys(), first_line(error))
 
 
 def notices(graph: Graph, source: FrontEnd, fixed: Mapping[str, str]) -> list[str]:
@@ -108,8 +116,8 @@ def notices(graph: Graph, source: FrontEnd, fixed: Mapping[str, str]) -> list[st
         biting += [condition] * any((a != b).any() for a, b in zip(left, kept, strict=True))
         left = kept
     if biting:
-        more = [f'{len(biting) - 3} more are among its "conditions"'] * (len(biting) > 3)
-        lines.append("some sizes are refused: " + "; ".join([_reason(graph, each) for each in biting[:3]] + more))
+        more = f', and {len(biting) - 2} more "conditions"' * (len(biting) > 2)
+        lines.append(f"some sizes are refused: {_reasons(graph, biting[:2])}{more}")
     return lines
 
 

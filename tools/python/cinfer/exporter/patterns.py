@@ -192,7 +192,8 @@ def _frozen_batch_norm(graph: Graph, layer: Layer) -> Value | None:
 def _padded_window(graph: Graph, layer: Layer) -> Value | None:
     """A convolution pads with zeros by itself, and a max pool with values that never win."""
     attrs = layer.attrs
-    pools = layer.type == "pool2d" and attrs["mode"] == "max" and "kernel" in attrs and not attrs["ceil_mode"]
+    pools = layer.type == "pool2d" and attrs["mode"] == "max" and "kernel" in attrs
+    pools = pools and (not attrs["ceil_mode"] or attrs["stride"] == [1, 1])
     if not (pools or layer.type == "conv2d") or layer.inputs[0].type != "pad" or attrs.get("same", "none") != "none":
         return None
     pad, source = layer.inputs[0].attrs, layer.inputs[0].inputs[0]

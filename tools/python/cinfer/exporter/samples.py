@@ -1,12 +1,18 @@
-"""Stand-ins for an image, where the user gives no example."""
+"""Inputs to trace and check with: the user's image, or stand-ins for one."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
+import cinfer
+
+from .errors import ExportError
 from .graph import Array
 from .shapes import Shape
+from .writer import write_model
 
 
 def picture(shape: Shape) -> Array:
@@ -26,6 +32,20 @@ def example_input(shape: Shape, recipe: Mapping[str, Any] | None) -> Array:
         return picture(shape)
     mean, std = (np.resize(np.float32(recipe.get(*key)), (shape[1], 1, 1)) for key in (("mean", 0), ("std", 1)))
     return (picture(shape) - mean) / std
+
+
+def image_input(image: Path, recipe: Mapping[str, Any] | None, channels: int | None = None) -> Array:
+    """What the recipe makes of an image file."""
+    recipe = recipe or {}
+    shape = [1, channels or (1 if recipe.get("color") == "gray" else 3), "height", "width"]
+    inputs, layers = [{"name": "image", "shape": shape, "image": recipe}], [{"name": "copy", "type": "copy"}]
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "recipe.json")
+        write_model(path, dict(format="cinfer", version=1, inputs=inputs, layers=layers, outputs=[{"layer": "copy"}]))
+        try:
+            return np.asarray(cinfer.load(path, device="cpu")(image))
+        except cinfer.Error as error:
+            raise ExportError(f"the example can't be prepared: {str(error).replace(f'{path}: ', '')}") from None
 
 
 def _input_like(example: Array, shape: Shape) -> Array:

@@ -5,8 +5,10 @@ import inspect
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -33,6 +35,11 @@ def _plain_inference() -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def _as_export() -> AbstractContextManager[Any]:
+    """Libraries ask torch.compiler whether to skip their caches, and their shortcuts that look at values."""
+    return patch.multiple(torch.compiler, create=True, is_compiling=lambda: True, is_exporting=lambda: True)
 
 
 def _private_copy(module: torch.nn.Module) -> torch.nn.Module:
@@ -94,14 +101,20 @@ class TorchFrontEnd:
         self, scope: Scope, shapes: Sequence[Shape], inputs: Sequence[Array], see: Callable[[str, Array], None] | None
     ) -> Graph:
         module, graph = _private_copy(self.module), Graph(scope)  # a module may keep what it computes
-        tracer, scope.place = Tracer(module, graph, see), "the code of the top module"
+        tracer = Tracer(module, graph, see)
         traced = [
             Traced(tracer, Slot(torch.tensor(x), View.of(graph.add_input(name, shape))), shape)
             for name, shape, x in zip(_input_names(module, len(shapes)), shapes, inputs, strict=True)
         ]
         try:
             # Below autograd, such as linear and layer_norm arrive whole.
-            with _plain_inference(), torch._C._AutoDispatchBelowADInplaceOrView(), symbolic_builtins(Traced), tracer:
+            with (
+                _plain_inference(),
+                _as_export(),
+                torch._C._AutoDispatchBelowADInplaceOrView(),
+                symbolic_builtins(Traced),
+                tracer,
+            ):
                 returned = module(*traced)
         except Exception as error:  # the module's own code may raise anything
             if isinstance(error, ExportError):

@@ -93,7 +93,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self, module: torch.nn.Module, graph: Graph, see: Callable[[str, Array], None] | None) -> None:
         super().__init__()
         self.graph, self.see, self.missing = graph, see, MissingOperations()
-        self.paths: list[str] = []
+        self._move_to([])
         self.count = 0
         self.leaves = {path for path, part in module.named_modules() if path and not list(part.children())}
         self.parameters = {id(parameter): name for name, parameter in module.named_parameters()}
@@ -101,15 +101,16 @@ class Tracer(TorchDispatchMode):
         self.arrays: dict[int, tuple[torch.Tensor, Array]] = {}
         for path, part in module.named_modules():
             if not isinstance(part, torch.jit.ScriptModule):
-                part.register_forward_pre_hook(lambda *_, path=path: self.paths.append(path), prepend=True)
-                part.register_forward_hook(self._leave, always_call=True)
+                part.register_forward_pre_hook(lambda *_, path=path: self._move_to([*self.paths, path]), prepend=True)
+                part.register_forward_hook(lambda *_: self._move_to(self.paths[:-1]), always_call=True)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # importing it takes seconds
 
-    def _leave(self, *_: Any) -> None:
-        self.paths.pop()
+    def _move_to(self, paths: list[str]) -> None:
+        self.paths = paths
+        self.graph.scope.place = f"the code of {self.module or 'the top module'}"
 
     @property
     def module(self) -> str:
@@ -181,7 +182,7 @@ class Tracer(TorchDispatchMode):
         except Unsupported as error:
             self.missing.add(name, error, self.module, sizes_behind(_leaves(values)))
             result = _walk(lambda x: stand_in(tuple(x.shape)) if isinstance(x, torch.Tensor) else x, real)
-        self.graph.scope.place = f"the code of {self.module or 'the top module'}"
+        self._move_to(self.paths)
         return target if writes else self._results(real, result, name, args, values and (values[0][1:], values[1]))
 
     def _translate(self, operation: Any, name: str, real_call: Any, values: Any, real: Any) -> Any:
@@ -233,15 +234,21 @@ class Tracer(TorchDispatchMode):
 
     def _fold(self, operation: Any, name: str, real_call: Any, values: Any, real: Any) -> Any:
         """Works out an operation on uniform tensors, if it treats each repeat alike."""
-        leaves, touched = _leaves(values), None
+        leaves = _leaves(values)
+        touched: Sequence[int] | None = None
         named = _by_name(operation, *values)
         if name.startswith(("upsample_", "_upsample_", "conv")) or name in (*_POOLS, "linear", "layer_norm"):
             touched = range(-3 if name.startswith("conv") else -2 if "2d" in name else -1, 0)
             touched = range(-len(named["normalized_shape"]), 0) if name == "layer_norm" else touched
+        elif name == "scaled_dot_product_attention":
+            touched = [-2, -1]
         elif name in ("cumsum", "cumprod", "sum", "mean", "softmax", "slice", "select", "cat", "stack"):
             touched = None if named.get("dim") in (None, []) else np.ravel(named["dim"]).tolist()
             if touched is None:
                 return None
+        elif name == "index":
+            masks = any(x.dtype == torch.bool for x in real_call[0][1] if x is not None)
+            return None if masks else uniform.indexed(self.graph, *values[0])
         elif name in ("all", "any") and operation._overloadname == "default":
             return None if uniform.core(values[0][0]) is None else self._array(real)
         elif torch.Tag.pointwise not in operation.tags and name not in _POINTWISE or name == "type_as":

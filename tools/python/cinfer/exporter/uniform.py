@@ -74,3 +74,17 @@ def fold(
     twice = run([np.broadcast_to(values, _closed(x.shape, 2)) for values, x in zip(cores, operands, strict=True)])
     sizes = (a if a == b else next(iter(opened))[1] * a for a, b in zip(once.shape, twice.shape, strict=True))
     return repeated(graph, once, tuple(sizes))
+
+
+def indexed(graph: Graph, x: Value, indices: Sequence[Value | None]) -> Value | None:
+    """x[indices], where it doesn't matter which repeat an index picks."""
+    given = [index for index in indices if index is not None]
+    if (values := core(x)) is None or len(given) < len(indices):
+        return None
+    chosen = [
+        np.zeros((1,) * i.ndim) if isinstance(n, Size) else plain(i) for i, n in zip(given, x.shape, strict=False)
+    ]
+    if any(isinstance(index, View) for index in chosen):
+        return None
+    shape = (*broadcast(*(index.shape for index in given)), *x.shape[len(given) :])
+    return repeated(graph, np.asarray(values[tuple(np.asarray(index, int) for index in chosen)]), shape)
