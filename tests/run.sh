@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing, builds, and runs the C and Python tests. Tests that need a GPU are skipped without one.
-# Arguments go to pytest: `--all` adds the slow tests, and `-m 'not hub'` leaves out those that download a model.
+# `--more` adds those that CI runs too, and `--all` the slowest as well: see docs/testing.md. Other arguments go to
+# pytest: `-m 'not hub'` leaves out the tests that download a model.
 #
 #   PYTHON=python3        use this interpreter and its packages, and install nothing
 #   CINFER_BUILD=folder   build there instead of in build/
@@ -11,25 +12,49 @@ if [[ -z ${PYTHON:-} ]]; then
   tools/setup.sh --dev
   PYTHON=${XDG_CACHE_HOME:-$HOME/.cache}/cinfer/venv/bin/python
 fi
+source tests/build_defaults.sh
 build=${CINFER_BUILD:-build}
-export CUDAARCHS=${CUDAARCHS:-native}
+more=false
+[[ " $* " =~ \ --(more|all)\  ]] && more=true
 failed=()
 
+# Takes a folder, a pattern of the tests to leave out, and CMake's options.
 build_and_test() {
-  local folder=$1
-  shift
+  local folder=$1 left_out=$2
+  shift 2
   cmake -B "$folder" "$@"
   cmake --build "$folder" --parallel "$(nproc)"
-  ctest --test-dir "$folder" --output-on-failure --no-tests=error --parallel "$(nproc)" || failed+=("ctest in $folder")
+  ctest --test-dir "$folder" --output-on-failure --no-tests=error --parallel "$(nproc)" -E "$left_out" ||
+    failed+=("ctest in $folder")
 }
 
-build_and_test "$build"
+test_emulated() {
+  local options=(-DCINFER_CUDA=OFF -DCINFER_EMULATOR=ON -DCMAKE_C_COMPILER=gcc) left_out='_cpu$' arch
+  $more || left_out+='|^layers_(dense_mlp|inverted_residual|product_(fusion|large|pair)|squeeze_excite)_'
+  build_and_test "$build/emulated" "$left_out" "${options[@]}"
+  $more || return 0
+  for arch in 80 75; do # the emulator's tests of itself use Hopper's instructions
+    build_and_test "$build/emulated-$arch" "$left_out|^emulator_" "${options[@]}" -DCMAKE_C_FLAGS=-DCI_ARCH=$arch
+  done
+}
+
+test_python() {
+  # The tests on a GPU measure its time and memory, so they can't run side by side.
+  if [[ ! -e /dev/nvidiactl ]] && "$PYTHON" -c 'import xdist' 2>/dev/null; then
+    local workers=$(($(nproc) < 4 ? $(nproc) : 4))
+    OMP_NUM_THREADS=$(($(nproc) / workers)) "$PYTHON" -m pytest -n "$workers" --dist worksteal "$@"
+  else
+    "$PYTHON" -m pytest "$@"
+  fi
+}
+
+build_and_test "$build" '^$'
 if grep -qw avx2 /proc/cpuinfo && (($(gcc -dumpversion | cut -d. -f1) >= 12)); then
-  build_and_test "$build/emulated" -DCINFER_CUDA=OFF -DCINFER_EMULATOR=ON -DCMAKE_C_COMPILER=gcc
+  test_emulated
 else
   echo "Skipping the kernels on the emulated GPU, which needs AVX2 and GCC 12 or later"
 fi
-"$PYTHON" -m pytest --durations=10 "$@" || failed+=(pytest)
+test_python --durations=10 "$@" || failed+=(pytest)
 
 if ((${#failed[@]})); then
   printf 'FAILED: %s\n' "${failed[@]}" >&2

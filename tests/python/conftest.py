@@ -29,18 +29,22 @@ def why_no_gpu():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="run the slow tests too")
+    parser.addoption("--more", action="store_true", help="run the medium tests too, as CI does")
+    parser.addoption("--all", action="store_true", help="run the medium and the slow tests too")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "hub: downloads a model from Hugging Face; leave out with -m 'not hub'")
+    config.addinivalue_line("markers", "medium: runs only with --more or --all")
     config.addinivalue_line("markers", "slow: runs only with --all")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--all"):
         pytest.skip("slow: run with --all")
+    if item.get_closest_marker("medium") and not (item.config.getoption("--more") or item.config.getoption("--all")):
+        pytest.skip("medium: run with --more or --all")
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())
 

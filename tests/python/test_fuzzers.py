@@ -8,6 +8,7 @@ import sys
 import pytest
 
 
+@pytest.mark.medium
 @pytest.mark.skipif(not shutil.which("clang"), reason="libFuzzer needs Clang")
 def test_the_fuzzers_find_nothing(root):
     environment = {**os.environ, "PYTHON": sys.executable}

@@ -1,4 +1,4 @@
-"""The library as others get it: installed, as a subdirectory, and through pip. Also its sanitizer builds."""
+"""The library as others get it: installed, as a subdirectory, through pip and on a bare system. Also sanitizers."""
 
 import os
 import re
@@ -97,14 +97,18 @@ def test_find_package(root, prefix, tmp_path, check_classifies, language):
         check_classifies(program)
 
 
-@pytest.mark.parametrize("cuda", ["OFF", pytest.param("ON", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "cuda", [pytest.param("OFF", marks=pytest.mark.medium), pytest.param("ON", marks=pytest.mark.slow)]
+)
 def test_add_subdirectory(root, tmp_path, check_classifies, cuda):
     options = f"-DCINFER_CUDA={cuda}", "-DCINFER_ARCHITECTURES=75"
     for program in build_consumer(root, tmp_path, "CXX", f'add_subdirectory("{root}" cinfer)', *options):
         check_classifies(program)
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "source", [pytest.param("wheel", marks=pytest.mark.medium), pytest.param("git", marks=pytest.mark.slow)]
+)
 def test_pip_in_a_fresh_environment(root, tmp_path, check_classifies, source):
     import onnx
 
@@ -132,12 +136,30 @@ def test_pip_in_a_fresh_environment(root, tmp_path, check_classifies, source):
     assert run(programs / "python", "-c", script, tmp_path / "relu.json") == "[[0.0, 2.0]]\n"
 
 
+@pytest.fixture
+def passes_in_minimal_root(root):
+    if not shutil.which("debootstrap") or subprocess.run(["unshare", "--mount", "true"]).returncode:
+        pytest.skip("needs debootstrap, and a root user who may mount")
+    return lambda *arguments: "Passed in a" in run(root / "tests/minimal_root.sh", *arguments, PYTHON=sys.executable)
+
+
+@pytest.mark.medium
+def test_the_quickstart_in_a_minimal_debian(passes_in_minimal_root):
+    assert passes_in_minimal_root("quickstart")
+
+
+@pytest.mark.medium
+def test_the_self_contained_wheel_with_only_python(root, tmp_path, passes_in_minimal_root):
+    run(root / "tools/wheel.sh", tmp_path, CMAKE_ARGS="-DCINFER_CUDA=OFF")
+    assert passes_in_minimal_root("wheel", *tmp_path.glob("*manylinux*.whl"))
+
+
 @pytest.mark.slow
-def test_the_quickstart_in_a_fresh_clone(root, tmp_path):
-    run("git", "clone", root, tmp_path)
-    assert "Sneaker" in run(tmp_path / "samples/quickstart.sh", PATH="/usr/bin:/bin")  # without the CUDA Toolkit
+def test_the_layers_on_arm(passes_in_minimal_root):
+    assert passes_in_minimal_root("aarch64")
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_the_api_tests_under_sanitizers(root, build, sanitizer):
     folder = build / f"sanitize-{sanitizer.partition(',')[0]}"

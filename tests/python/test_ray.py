@@ -25,6 +25,7 @@ def test_a_bad_image_does_not_spoil_its_batch(root):
     assert list(rows["id"]) == [0, 1, 2] and list(rows["path"]) == list(paths)
 
 
+@pytest.mark.medium
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 def test_two_actors_classify_a_folder(root, tmp_path):
     for index in range(40):
