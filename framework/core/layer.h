@@ -40,6 +40,7 @@ typedef struct {
     const char *help;
     const char *const *choices; /* ends in NULL */
     bool formulas; /* its numbers may be formulas, so it may differ between plans: no packed weight may depend on it */
+    bool sizes;    /* a formula must give at least 1, as smaller numbers have other meanings */
 } ci_attr;
 
 /* ---------------------------------------------------------------- nodes */

@@ -28,6 +28,10 @@ static cinfer_status substitute(cJSON *object, const ci_attr *table, const ci_sc
             if (!stand_in && !isfinite(number))
                 return ci_fail(CINFER_ERROR_ARGUMENT, "\"%s\": the formula \"%.80s\" has no value at these sizes",
                                attr->key, item->valuestring);
+            if (!stand_in && attr->sizes && number < 1)
+                return ci_fail(CINFER_ERROR_ARGUMENT,
+                               "\"%s\": the formula \"%.80s\" gives %.0f, but every size must be at least 1", attr->key,
+                               item->valuestring, number);
             item->type = cJSON_Number; /* cJSON_Delete still frees the string */
             cJSON_SetNumberHelper(item, stand_in ? 1 : number);
             ++*count;

@@ -4,7 +4,7 @@ static const ci_attr attrs[] = {
     {"shape", CI_ATTR_INTS, offsetof(ci_sizes, shape), NULL, -1, (double)CI_MAX_ELEMENTS,
      "The new sizes, matched to the input's from the last. -1 keeps the input's size, and 0 takes a size from the "
      "last input, such as the batch.",
-     .formulas = true},
+     .formulas = true, .sizes = true},
     CI_COPY_AXES_ATTR,
     {0}};
 

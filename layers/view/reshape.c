@@ -66,7 +66,8 @@ const ci_layer_type ci_flatten_type = {
 
 static const ci_attr reshape_attrs[] = {
     {"shape", CI_ATTR_INTS, offsetof(ci_sizes, shape), NULL, -1, (double)CI_MAX_ELEMENTS,
-     "The new sizes. 0 takes a size from the last input, and one -1 stands for what is left.", .formulas = true},
+     "The new sizes. 0 takes a size from the last input, and one -1 stands for what is left.", .formulas = true,
+     .sizes = true},
     CI_COPY_AXES_ATTR,
     {0}};
 

@@ -99,6 +99,14 @@ def test_a_value_that_does_not_suit_its_key(stop, words, tmp_path):
         net(image(2, 5))
 
 
+@pytest.mark.parametrize("kind", ["reshape", "expand"])
+@pytest.mark.parametrize("size", ["height - 1", "height - 2"])
+def test_a_formula_never_stands_for_another_size(kind, size, tmp_path):
+    """As a plain 0 or -1 does."""
+    with pytest.raises(cinfer.Error, match="at least 1"):
+        cinfer.load(write(tmp_path, [{"type": kind, "shape": [1, 1, size, 4]}]), "cpu")(image(1, 4))
+
+
 def test_a_huge_range_is_refused_before_it_is_made(tmp_path):
     with pytest.raises(cinfer.Error, match="past the limit"):
         cinfer.load(write(tmp_path, [{"type": "range", "shape": ["width ** 16"]}]), "cpu")(image(1, 4))

@@ -37,6 +37,7 @@ class Scope:
     def __init__(self) -> None:
         self.hints: dict[str, int] = {}
         self.conditions: dict[Size, str] = {}  # each must not be 0, for the sake of that place in the source
+        self.minimums: dict[Size, tuple[int, Size]] = {}  # the least value that a size may have, by that condition
         self.place = ""
         self.made: dict[Any, Any] = {}
 
@@ -274,27 +275,39 @@ def _interval(terms: Mapping[Product, Any]) -> tuple[Any, Any]:
     return low, high
 
 
-def _smoothed(x: Dim, scale: Fraction, terms: dict[Product, Any], slack: list[Fraction]) -> None:
-    """Adds scale * x to the terms, with each division made exact. The slack lists what the rounding may add."""
-    for product, factor in terms_of(x).items():
-        if _is_division(product):
-            inner, divisor = product[0].args
-            _smoothed(inner, scale * factor / divisor, terms, slack)
-            slack.append(-scale * factor * (divisor - 1) / divisor)
-        else:
+def _smoothed(x: Size) -> tuple[Any, Any]:
+    """Bounds from making each division exact, the outermost first, and allowing for what its rounding takes off."""
+    terms: dict[Product, Any] = dict(x.terms)
+    below = above = Fraction(0)
+    while divisions := [product for product in terms if _is_division(product)]:
+        outermost = min(divisions, key=_order)
+        inner, divisor = outermost[0].args
+        scale = Fraction(terms.pop(outermost), divisor)
+        for product, factor in inner.terms.items():
             terms[product] = terms.get(product, 0) + scale * factor
+        slack = -scale * (divisor - 1)
+        below, above = (below + slack, above) if slack < 0 else (below, above + slack)
+    low, high = _interval(terms)
+    return low + below, high + above
+
+
+def _primitive(x: Size, sign: int) -> tuple[Size, int, int]:
+    """x as part * factor + constant, with the largest factor of that sign."""
+    factor = sign * math.gcd(*(n for product, n in x.terms.items() if product))
+    return _size({product: n // factor for product, n in x.terms.items() if product}), factor, x.terms.get((), 0)
 
 
 def bounds(x: Number, depth: int = 2) -> tuple[float, float]:
     """No size that meets the conditions so far gives a value outside these."""
     if not isinstance(x, Size):
         return (x.low, x.high) if isinstance(x, Call) else (x, x)
-    terms: dict[Product, Any] = {}
-    slack: list[Fraction] = []
-    _smoothed(x, Fraction(1), terms, slack)
-    low, high = _interval(terms)
-    found = [_interval(x.terms), (low + sum(s for s in slack if s < 0), high + sum(s for s in slack if s > 0))]
-    for product, factor in x.terms.items() if depth else ():
+    found = [_interval(x.terms), _smoothed(x)]
+    for sign in (1, -1):
+        part, factor, constant = _primitive(x, sign)
+        if part in x.scope.minimums:
+            end = x.scope.minimums[part][0] * factor + constant
+            found.append((end, math.inf) if sign > 0 else (-math.inf, end))
+    for product, factor in x.terms.items() if depth and len(x.terms) <= 6 else ():
         if len(product) == 1 and product[0].function in ("min", "max"):
             pick: Any = min if (product[0].function == "min") == (factor > 0) else max
             cases = [bounds(x + factor * (side - term(product)), depth - 1) for side in product[0].args]
@@ -393,11 +406,10 @@ def compare(sign: str, a: Number, b: Number) -> Dim:
         return int(_run(sign, (hint(x), 0)))
     if sign == "!=" and 0 in (low, high):
         return compare(">", x if low == 0 else -x, 0)
-    constant = x.terms.get((), 0)
-    common = content(x - constant) * (-1 if sign != ">=" and next(iter(x.terms.values())) < 0 else 1)
+    x, common, constant = _primitive(x, -1 if sign != ">=" and next(iter(x.terms.values())) < 0 else 1)
     if sign != ">=" and constant % common:
         return int(sign == "!=")
-    x, limit = (x - constant) // common, -(constant // common)
+    limit = -(constant // common)
     (product, factor), *others = x.terms.items()
     if sign == ">=" and not others and _is_division(product):
         inner, divisor = product[0].args
@@ -423,24 +435,23 @@ def negation(x: Dim) -> Dim:
 def decide(x: Dim) -> bool:
     """Is it other than 0? The model then takes only sizes that give the same answer."""
     condition = x if hint(x) else negation(x)
-    if isinstance(condition, Size) and condition not in condition.scope.conditions:
-        conditions, call = condition.scope.conditions, comparison_in(condition)
+    if isinstance(condition, Size):
+        condition.scope.conditions.setdefault(condition, condition.scope.place)
+        call = comparison_in(condition)
         if call and call.function == ">=" and isinstance(call.args[0], Size) and isinstance(call.args[1], int):
-            for other in list(conditions):
-                if (rival := comparison_in(other)) and (rival.function, rival.args[0]) == (">=", call.args[0]):
-                    if hint(rival.args[1]) >= call.args[1]:
-                        return bool(hint(x))
-                    if isinstance(rival.args[1], int):
-                        del conditions[other]
-            _tighten(*call.args)
-        conditions[condition] = condition.scope.place
+            _learn(condition, *call.args)
     return bool(hint(x))
 
 
-def _tighten(x: Size, limit: int) -> None:
+def _learn(condition: Size, x: Size, least: int) -> None:
+    """Of two lower limits on one size, only the higher stays a condition."""
+    if (known := x.scope.minimums.setdefault(x, (least, condition)))[0] != least:
+        del x.scope.conditions[known[1] if known[0] < least else condition]
+        x.scope.minimums[x] = max(known, (least, condition), key=lambda pair: pair[0])
     (product, factor), *others = x.terms.items()
     if len(product) == 1 and not others:
-        product[0].low, product[0].high = (limit, product[0].high) if factor > 0 else (product[0].low, -limit)
+        call = product[0]
+        call.low, call.high = (max(call.low, least), call.high) if factor > 0 else (call.low, min(call.high, -least))
 
 
 def equal(a: Number, b: Number) -> bool:

@@ -57,8 +57,13 @@ class Traced(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, tracer: Tracer, slot: Slot, shape: Sequence[Any]) -> Traced:
+        # The strides are never read: questions about them come to the tracer.
         tensor: Any = torch.Tensor._make_wrapper_subclass(
-            cls, list(map(to_torch, shape)), dtype=slot.real.dtype, dispatch_sizes_strides_policy="strides"
+            cls,
+            list(map(to_torch, shape)),
+            [0] * len(shape),
+            dtype=slot.real.dtype,
+            dispatch_sizes_strides_policy="strides",
         )
         tensor.tracer, tensor.slot = tracer, slot
         return tensor
