@@ -1,9 +1,16 @@
 /* What a net lends to its steps: a device, a stream, threads and a store of packed weights. */
 #pragma once
 
-#include "core/base.h"
+#include "core/dtype.h"
 
 CI_C_BEGIN
+
+/* What a whole GPU sustains in a microsecond. */
+typedef struct {
+    double clocks, bytes;
+    double flops[CI_PRECISION_COUNT]; /* with this build's best instructions; on plain cores for fp32 */
+    double mma_flops;                 /* in 16 bits with mma.sync, which doesn't reach the peak from Hopper on */
+} ci_rates;
 
 typedef struct {
     int index; /* -1: the CPU, and the rest is zero */
@@ -13,8 +20,20 @@ typedef struct {
     bool hopper;    /* that code has wgmma */
     int multiprocessors;
     int shared_bytes; /* the most that one block may have */
-    size_t memory_bytes;
+    int multiprocessor_shared_bytes;
+    int most_cluster; /* blocks, of any size; 1 where the code has no clusters */
+    size_t memory_bytes, l2_bytes;
+    ci_rates rates;
+    void *context; /* its primary CUcontext */
 } ci_device;
+
+/* For estimates that were fitted on an H100: how many times as long a clock, or one multiprocessor's mma.sync, takes.
+ */
+double ci_clock_slowness(const ci_device *device);
+double ci_mma_slowness(const ci_device *device);
+
+/* Fills in the rates, from the other facts and these peaks. */
+void ci_derive_rates(ci_device *device, double megahertz, double bytes_a_microsecond);
 
 typedef enum { CI_SLOT_CUDNN, CI_SLOT_CUBLAS, CI_SLOT_IMAGES, CI_SLOT_COUNT } ci_slot;
 

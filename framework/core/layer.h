@@ -85,10 +85,15 @@ typedef enum {
     CI_LAYOUT_ROWS,   /* the first input and the output are row-major, with evenly spaced rows */
     CI_LAYOUT_FRESH,  /* inputs have any strides; the output is row-major */
     CI_LAYOUT_HEADS,  /* inputs have any strides; the [batch, heads, tokens, size] output has heads inside tokens */
-    CI_LAYOUT_PACKED, /* inputs and output are row-major fp32 without padding */
+    CI_LAYOUT_PACKED, /* inputs and output are row-major, without padding */
     CI_LAYOUT_VIEW,   /* `view` gives strides over the first input; other inputs lend only their shapes */
     CI_LAYOUT_WEIGHT  /* the output is weights[0], row-major, and no step computes it */
 } ci_layout;
+
+enum { CI_RESULT = -1 };
+
+/* A layer that keeps scores only moves or mixes those of its inputs. */
+typedef enum { CI_CHANGES_SCORES, CI_KEEPS_SCORES, CI_MAKES_SOFTMAX, CI_MAKES_SIGMOID } ci_score_effect;
 
 typedef struct ci_layer_type {
     const char *name, *help;
@@ -100,6 +105,9 @@ typedef struct ci_layer_type {
     cinfer_status (*shape)(ci_node *node);
     /* Where it keeps the shape it changes nothing. The planner drops a layer whose formulas make it so. */
     bool only_changes_sizes;
+    /* Optional: the element type that it needs of an input, or gives its result for CI_RESULT. Without this rule all
+     * have the type that the node's precision stores. */
+    ci_dtype (*dtype)(const ci_node *node, int input);
     ci_layout layout;
     /* With CI_LAYOUT_WEIGHT: gives the output's elements in place of weights[0]. They may differ between plans. */
     float (*element)(const ci_node *node, int64_t index);
@@ -107,6 +115,8 @@ typedef struct ci_layer_type {
     bool (*view)(ci_node *node);
     /* Optional: the axis along which the inputs lie end to end in the output. Their producers may then write there. */
     int (*joined_axis)(const ci_node *node);
+    /* Optional: what it does to scores, which tells whether an output needs a softmax. Views keep them. */
+    ci_score_effect (*scores)(const void *attrs);
     /* Optional: multiplications and additions in one run. */
     double (*flops)(const ci_node *node);
     /* Ends in NULL. The first is the plain CPU one that defines the layer. */

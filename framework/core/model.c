@@ -4,7 +4,6 @@
 #include <string.h>
 
 const char *const ci_backend_names[] = {"auto", "native", "cudnn", "cublas", "cpu", NULL};
-const char *const ci_precision_names[] = {"", "fp32", "tf32", "fp16", NULL};
 
 cinfer_model *ci_model_retain(const cinfer_model *model) {
     cinfer_model *shared = (cinfer_model *)model;

@@ -10,11 +10,9 @@ CI_C_BEGIN
 #define CI_MAX_TENSORS 65536
 
 typedef enum { CI_AUTO, CI_NATIVE, CI_CUDNN, CI_CUBLAS, CI_CPU } ci_backend;
-typedef enum { CI_PRECISION_UNSET, CI_FP32, CI_TF32, CI_FP16 } ci_precision;
 
-/* Names in the order of the values, ending in NULL. That of CI_PRECISION_UNSET is empty. */
+/* Names in the order of the values, ending in NULL. */
 extern const char *const ci_backend_names[];
-extern const char *const ci_precision_names[];
 
 typedef struct {
     const char *name;

@@ -6,6 +6,10 @@
 #include <stdio.h>
 #include <string.h>
 
+/* In a microsecond. */
+#define CPU_THREAD_BYTES 10e3
+#define CPU_THREAD_FLOPS 100e3
+
 cinfer_status ci_bind_weight(ci_node *node, int slot, const char *suffix, bool required, ci_shape shape) {
     char name[1024];
     if (snprintf(name, sizeof name, "%s.%s", node->layer->weights, suffix) >= (int)sizeof name)
@@ -89,12 +93,20 @@ double ci_step_flops(const ci_step *step) {
     return flops;
 }
 
-/* Rates are for a microsecond. A GPU's are those of an H100, scaled by its multiprocessors. */
+static double roofline(const ci_step *step, double bytes, double flops) {
+    return CI_LAUNCH_COST + fmax(ci_step_bytes(step) / bytes, ci_step_flops(step) / flops);
+}
+
 double ci_roofline(const ci_step *step, double memory_share, double arithmetic_share) {
-    const ci_context *context = step->context;
-    const bool gpu = context->device.index >= 0;
-    const double units = gpu ? context->device.multiprocessors : ci_threads_count(context->threads);
-    const double bytes = units * (gpu ? 22.7e3 : 10e3), flops = units * (gpu ? 6e6 : 100e3);
-    return CI_LAUNCH_COST +
-           fmax(ci_step_bytes(step) / (bytes * memory_share), ci_step_flops(step) / (flops * arithmetic_share));
+    const ci_device *device = &step->context->device;
+    if (device->index >= 0)
+        return roofline(step, device->rates.bytes * memory_share,
+                        device->rates.flops[step->node->precision] * arithmetic_share);
+    const double threads = ci_threads_count(step->context->threads);
+    return roofline(step, threads * CPU_THREAD_BYTES * memory_share, threads * CPU_THREAD_FLOPS * arithmetic_share);
+}
+
+double ci_plain_roofline(const ci_step *step, double memory_share, double arithmetic_share) {
+    const ci_rates *rates = &step->context->device.rates;
+    return roofline(step, rates->bytes * memory_share, rates->flops[CI_FP32] * arithmetic_share);
 }

@@ -7,19 +7,31 @@
 CI_C_BEGIN
 
 #define CI_MAX_FUSED 32
+#define CI_MAX_WORK 12
 #define CI_LAUNCH_COST 1.8 /* microseconds */
 #define CI_FUSION_REACH 64 /* covered nodes lie fewer places than this from step->node */
 
+/* One way in which an implementation runs its nodes. The implementation keeps the named fields in its state. */
+typedef struct {
+    int number;    /* among its offers for the node */
+    char name[40]; /* those fields as text, such as "128x64 split 4" */
+    /* Launch settings. They follow from the amount of work and never from a time, so what is tuned is what runs. */
+    bool overlaps;       /* its kernels are short, and share multiprocessors with their neighbours */
+    bool releases_early; /* a persistent kernel lets the next one start ahead */
+} ci_variant;
+
 /* One implementation covering one node or several. Each covered node that a node outside the step reads is one of
- * its outputs, and the step must write it. Outputs never share storage with inputs. */
+ * its outputs, and the step must write it. Outputs never share storage with inputs. On a GPU a product may also
+ * write the padding that fills its channels up to 16 bytes: a concat copies any other input that lies there later. */
 typedef struct ci_step {
     const struct ci_impl *impl;
     ci_context *context;
     ci_node *node; /* the one that the implementation was asked about */
     ci_node *nodes[CI_MAX_FUSED];
     int node_count;
-    int variant;
-    double cost; /* microseconds, estimated or measured */
+    ci_variant variant;
+    double cost;              /* microseconds, estimated or measured */
+    double work[CI_MAX_WORK]; /* what a fitted estimate was made from; the tuning cache keeps it for the next fit */
 
     void *state; /* impl->state_size bytes, zeroed before `propose` and copied with each offer */
     size_t scratch_bytes;
@@ -64,16 +76,19 @@ ci_node *ci_sole_reader(const ci_node *node);
 /* Is it a layer of the type with this name? */
 bool ci_node_is(const ci_node *node, const char *type);
 
-/* Offers the step as it stands. `variant` tells this implementation's offers for the same nodes apart. */
-void ci_offer(const ci_step *step, int variant, double cost);
+/* Offers the step as it stands. Several offers for the same nodes need names that tell them apart. */
+void ci_offer(const ci_step *step, double cost);
+void ci_offer_variant(const ci_step *step, double cost, const char *name_format, ...) CI_PRINTF(3);
 void ci_decline(const ci_step *step, const char *reason);
 
 /* Bytes that the step must read and write, and its arithmetic. */
 double ci_step_bytes(const ci_step *step);
 double ci_step_flops(const ci_step *step);
 /* A cost: the launch, and the larger of memory and arithmetic time for a kernel that reaches these shares of the
- * device's peaks. The arithmetic peak is that of tensor cores in fp16, or of all threads on the CPU. */
+ * device's peaks. The arithmetic peak is that of the step's precision, on tensor cores where they serve it. */
 double ci_roofline(const ci_step *step, double memory_share, double arithmetic_share);
+/* The same for a kernel that multiplies in fp32 on a GPU's plain cores. */
+double ci_plain_roofline(const ci_step *step, double memory_share, double arithmetic_share);
 
 /* Is this covered node read from outside the step? */
 bool ci_step_writes(const ci_step *step, const ci_node *node);
@@ -84,10 +99,18 @@ bool ci_step_touches_port(const ci_step *step);
 
 /* ---------------------------------------------------------------- for `prepare` */
 
+/* Hashes what a node's constants can depend on: its type, attributes and element type, and its own and its constant
+ * inputs' weights. So layers that share weights share their packed forms too. A NULL node changes nothing. */
+uint64_t ci_hash_node(uint64_t hash, const ci_node *node);
+
 /* Read-only memory on the step's device, aligned to 256 bytes and shared by all plans and clones of the net. The
- * first request for this layer and tag calls `fill` on zeroed host memory. The step holds it until it is freed. */
+ * first request with this hash of its sources and this tag calls `fill` on zeroed host memory. The step holds it until
+ * it is freed. */
 typedef cinfer_status (*ci_fill)(const void *argument, void *memory);
-cinfer_status ci_constant(ci_step *step, const ci_layer *layer, const char *tag, size_t bytes, ci_fill fill,
+cinfer_status ci_constant_from(ci_step *step, uint64_t sources, const char *tag, size_t bytes, ci_fill fill,
+                               const void *argument, const void **memory);
+/* The same for a constant that comes from one node. */
+cinfer_status ci_constant(ci_step *step, const ci_node *node, const char *tag, size_t bytes, ci_fill fill,
                           const void *argument, const void **memory);
 /* node->weights[slot] as such a constant of floats; NULL for an absent weight. */
 cinfer_status ci_constant_floats(ci_step *step, const ci_node *node, int slot, const float **floats);

@@ -1,15 +1,12 @@
 /* Tensors: a logical shape in PyTorch's order, with strides over a buffer. */
 #pragma once
 
-#include "core/base.h"
+#include "core/dtype.h"
 
 CI_C_BEGIN
 
 #define CI_MAX_RANK CINFER_MAX_RANK
 #define CI_MAX_ELEMENTS ((int64_t)1 << 40)
-
-/* CI_BF16 occurs in weight files only. */
-typedef enum { CI_F32, CI_F16, CI_BF16 } ci_dtype;
 
 typedef struct {
     int rank;
@@ -24,8 +21,6 @@ typedef struct {
     int64_t strides[CI_MAX_RANK]; /* in elements, never negative; 0 repeats an element */
     void *data;
 } ci_tensor;
-
-CI_INLINE size_t ci_dtype_size(ci_dtype dtype) { return dtype == CI_F32 ? 4 : 2; }
 
 int64_t ci_shape_count(const ci_shape *shape);
 bool ci_shape_equal(const ci_shape *a, const ci_shape *b);
@@ -54,9 +49,5 @@ int64_t ci_tensor_span(const ci_tensor *tensor);
 int64_t ci_tensor_offset(const ci_tensor *tensor, int64_t index);
 /* Walked in `order`, is the tensor evenly spaced rows of `columns` adjacent elements? Gives their spacing, or 0. */
 int64_t ci_tensor_pitch(const ci_tensor *tensor, ci_order order, int64_t columns);
-
-/* Conversions between float and stored elements, which need not be aligned. Halves round to nearest even. */
-void ci_to_floats(float *to, const void *from, ci_dtype dtype, int64_t count);
-void ci_from_floats(void *to, ci_dtype dtype, const float *from, int64_t count);
 
 CI_C_END

@@ -1,12 +1,14 @@
-/* Devices, memory and streams. */
+/* Devices, streams and events. */
 #include "device/gpu.h"
 
+#include "device/driver.h"
 #include "device/launch.h"
 #include "vendor/vendor.h"
 
 #include <nvtx3/nvToolsExt.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 static bool forked; /* from a process that had started CUDA, which no child can use */
 
@@ -37,6 +39,31 @@ cinfer_status ci_gpu_count(int *count) {
     return ci_cuda_status(cudaGetDeviceCount(count), "no GPU");
 }
 
+struct ci_driver_functions ci_driver;
+static ci_load_failure driver_failure;
+
+static void load_driver(void) {
+#define SYMBOL(name) {#name, &ci_driver.name},
+    static const ci_symbol symbols[] = {CI_DRIVER_FUNCTIONS(SYMBOL){0}};
+    driver_failure = ci_vendor_open("the NVIDIA driver", "libcuda.so.1", symbols);
+}
+
+static int attribute(const ci_device *device, enum cudaDeviceAttr name) {
+    int value = 0;
+    cudaDeviceGetAttribute(&value, name, device->index);
+    return value;
+}
+
+/* For blocks that each fill a multiprocessor. A part of a GPU may have room for fewer than the usual 8. */
+static cinfer_status find_most_cluster(ci_device *device) {
+    const cudaLaunchConfig_t config = {{8, 1, 1}, {128, 1, 1}, (size_t)device->shared_bytes};
+    CI_TRY(ci_cuda_status(
+        cudaFuncSetAttribute(ci_probe_kernel(), cudaFuncAttributeMaxDynamicSharedMemorySize, device->shared_bytes),
+        "sizing clusters"));
+    return ci_cuda_status(cudaOccupancyMaxPotentialClusterSize(&device->most_cluster, ci_probe_kernel(), &config),
+                          "sizing clusters");
+}
+
 static cinfer_status describe(ci_device *device) {
     struct cudaDeviceProp properties;
     struct cudaFuncAttributes code;
@@ -50,54 +77,51 @@ static cinfer_status describe(ci_device *device) {
 #endif
     device->multiprocessors = properties.multiProcessorCount;
     device->shared_bytes = (int)properties.sharedMemPerBlockOptin;
+    const char *limit = getenv("CINFER_SHARED_KB"); /* for trying a smaller GPU's plans */
+    if (limit)
+        device->shared_bytes = (int)ci_min(device->shared_bytes, 1024 * ci_max(strtol(limit, NULL, 10) % 1024, 64));
+    device->multiprocessor_shared_bytes = (int)properties.sharedMemPerMultiprocessor;
     device->memory_bytes = properties.totalGlobalMem;
-    return CINFER_OK;
+    device->l2_bytes = (size_t)properties.l2CacheSize;
+    /* Clocks are in kilohertz, and memory moves its bus's width twice in each. */
+    ci_derive_rates(device, attribute(device, cudaDevAttrClockRate) / 1e3,
+                    attribute(device, cudaDevAttrMemoryClockRate) / 1e3 * 2 * properties.memoryBusWidth / 8);
+    return device->hopper ? find_most_cluster(device) : CINFER_OK;
 }
 
 cinfer_status ci_gpu_open(int index, ci_device *device) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
     int count = 0, previous = 0;
     CI_TRY(ci_gpu_count(&count));
     if (index < 0 || index >= count)
         return ci_fail(CINFER_ERROR_DEVICE, "there is no GPU %d: this machine has %d", index, count);
-    *device = (ci_device){.index = index};
+    pthread_once(&once, load_driver);
+    if (*driver_failure.text)
+        return ci_fail(CINFER_ERROR_DEVICE, "no GPU: %s", driver_failure.text);
+    CUcontext context;
+    CI_TRY(ci_cuda_status((cudaError_t)ci_driver.cuDevicePrimaryCtxRetain(&context, index), "starting the GPU"));
+    *device = (ci_device){.index = index, .most_cluster = 1, .context = context};
     CI_TRY(ci_gpu_enter(device, &previous));
     const cinfer_status status = describe(device);
-    ci_gpu_leave(device, previous);
+    ci_gpu_leave(previous);
     return status;
 }
 
+/* cudaSetDevice would start the GPU that it goes back to, and lose a context that the caller made itself. In the
+ * relaxed mode, allocating and waiting don't break a capture that another thread has begun. */
 cinfer_status ci_gpu_enter(const ci_device *device, int *previous) {
     CI_TRY(check_process());
-    CI_TRY(ci_cuda_status(cudaGetDevice(previous), "finding the current GPU"));
-    return ci_cuda_status(cudaSetDevice(device->index), "starting the GPU");
+    CI_TRY(ci_cuda_status((cudaError_t)ci_driver.cuCtxPushCurrent_v2(device->context), "entering the GPU's context"));
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    *previous = (int)mode;
+    return CINFER_OK;
 }
 
-void ci_gpu_leave(const ci_device *device, int previous) {
-    if (previous != device->index)
-        cudaSetDevice(previous);
-}
-
-cinfer_status ci_gpu_alloc(size_t bytes, void **memory) {
-    const cinfer_status status = ci_cuda_status(cudaMalloc(memory, bytes), "allocating GPU memory");
-    if (status)
-        *memory = NULL;
-    if (status == CINFER_ERROR_MEMORY)
-        ci_error_set("out of GPU memory: %zu MB more are needed", bytes / 1000000 + 1);
-    return status;
-}
-
-void ci_gpu_free(void *memory) {
-    if (memory)
-        cudaFree(memory);
-}
-
-cinfer_status ci_gpu_alloc_pinned(size_t bytes, void **memory) {
-    return ci_cuda_status(cudaHostAlloc(memory, bytes, cudaHostAllocMapped), "allocating page-locked memory");
-}
-
-void ci_gpu_free_pinned(void *memory) {
-    if (memory)
-        cudaFreeHost(memory);
+void ci_gpu_leave(int previous) {
+    CUcontext ours;
+    cudaThreadExchangeStreamCaptureMode(&(enum cudaStreamCaptureMode){previous});
+    ci_driver.cuCtxPopCurrent_v2(&ours);
 }
 
 bool ci_gpu_reaches(const ci_device *device, const void *memory) {
@@ -129,6 +153,22 @@ void ci_gpu_stream_free(void *stream) {
 
 cinfer_status ci_gpu_wait(void *stream) { return ci_cuda_status(cudaStreamSynchronize(stream), "running on the GPU"); }
 
+cinfer_status ci_gpu_mark(void **event, void *stream) {
+    if (!*event)
+        CI_TRY(
+            ci_cuda_status(cudaEventCreateWithFlags((cudaEvent_t *)event, cudaEventDisableTiming), "making an event"));
+    return ci_cuda_status(cudaEventRecord(*event, stream), "recording an event");
+}
+
+cinfer_status ci_gpu_wait_for_mark(void *event) {
+    return event ? ci_cuda_status(cudaEventSynchronize(event), "running on the GPU") : CINFER_OK;
+}
+
+void ci_gpu_mark_free(void *event) {
+    if (event)
+        cudaEventDestroy(event);
+}
+
 static cinfer_status time_run(cudaEvent_t start, cudaEvent_t stop, void *stream, ci_work enqueue, void *argument,
                               float *milliseconds) {
     CI_TRY(ci_cuda_status(cudaEventRecord(start, stream), "timing"));
@@ -157,5 +197,5 @@ void ci_gpu_range_end(void) { nvtxRangePop(); }
 uint64_t ci_gpu_versions(void) {
     int versions[2] = {0, CUDART_VERSION};
     cudaDriverGetVersion(&versions[0]);
-    return ci_hash(ci_vendor_versions(), versions, sizeof versions);
+    return ci_hash(CI_HASH_SEED, versions, sizeof versions);
 }

@@ -8,13 +8,15 @@ CI_C_BEGIN
 
 cinfer_status ci_gpu_count(int *count);
 cinfer_status ci_gpu_open(int index, ci_device *device);
-/* Makes the device current on this thread; ci_gpu_leave restores the caller's. Fails in a forked child. */
+/* Makes the device's context current on this thread; ci_gpu_leave restores the caller's state. Fails in a forked child.
+ */
 cinfer_status ci_gpu_enter(const ci_device *device, int *previous);
-void ci_gpu_leave(const ci_device *device, int previous);
+void ci_gpu_leave(int previous);
 
 cinfer_status ci_gpu_alloc(size_t bytes, void **memory);
+/* Freeing waits for nothing, so all work that uses the memory must have ended. */
 void ci_gpu_free(void *memory);
-/* Page-locked host memory that kernels can reach at the same address. */
+/* Page-locked host memory that kernels can reach at the same address. Freed blocks are kept for reuse. */
 cinfer_status ci_gpu_alloc_pinned(size_t bytes, void **memory);
 void ci_gpu_free_pinned(void *memory);
 /* Does the pointer lead to memory that this device's kernels can use? */
@@ -28,8 +30,10 @@ cinfer_status ci_gpu_fill(void *memory, int byte, size_t bytes, void *stream);
 cinfer_status ci_gpu_stream_create(bool ordered, void **stream);
 void ci_gpu_stream_free(void *stream);
 cinfer_status ci_gpu_wait(void *stream);
-/* For every stream of the current device. */
-cinfer_status ci_gpu_wait_all(void);
+/* A mark is an event, NULL until it is first set, that stands after a stream's work so far. */
+cinfer_status ci_gpu_mark(void **event, void *stream);
+cinfer_status ci_gpu_wait_for_mark(void *event);
+void ci_gpu_mark_free(void *event);
 
 typedef cinfer_status (*ci_work)(void *argument);
 
@@ -51,5 +55,7 @@ void ci_gpu_range_end(void);
 
 /* The driver's and runtime's versions, hashed. */
 uint64_t ci_gpu_versions(void);
+/* Those of cuDNN and cuBLASLt, which this opens. */
+uint64_t ci_vendor_versions(void);
 
 CI_C_END

@@ -2,7 +2,6 @@
 #include "device/gpu.h"
 #include "device/launch.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 
 /* The form that reports edges. */
@@ -12,26 +11,17 @@
 #define get_capture_info cudaStreamGetCaptureInfo_v3
 #endif
 
-enum { DEFAULT_SHARED_LIMIT = 48 * 1024, SHORT_MICROSECONDS = 20 };
+enum { DEFAULT_SHARED_LIMIT = 48 * 1024 };
 
 struct ci_gpu_graph {
     cudaGraph_t recorded; /* owns the nodes that steps name in updates */
     cudaGraphExec_t executable;
 };
 
-/* Waiting for a whole device would break a capture on another thread. */
-static pthread_mutex_t capture_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local bool capturing;
 
-cinfer_status ci_gpu_wait_all(void) {
-    pthread_mutex_lock(&capture_lock);
-    const cudaError_t error = cudaDeviceSynchronize();
-    pthread_mutex_unlock(&capture_lock);
-    return ci_cuda_status(error, "running on the GPU");
-}
-
 static cinfer_status record(cudaStream_t stream, ci_work enqueue, void *argument, cudaGraph_t *graph) {
-    CI_TRY(ci_cuda_status(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "capturing a CUDA graph"));
+    CI_TRY(ci_cuda_status(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing a CUDA graph"));
     capturing = true;
     const cinfer_status status = enqueue(argument);
     capturing = false;
@@ -46,9 +36,7 @@ cinfer_status ci_gpu_capture(ci_context *context, ci_work enqueue, void *argumen
     void *usual = context->stream;
     cinfer_status status = ci_gpu_stream_create(false, &context->stream);
     if (!status) {
-        pthread_mutex_lock(&capture_lock);
         status = record(context->stream, enqueue, argument, &made->recorded);
-        pthread_mutex_unlock(&capture_lock);
         ci_gpu_stream_free(context->stream);
     }
     context->stream = usual;
@@ -147,7 +135,7 @@ cinfer_status ci_launch(ci_step *step, const void *kernel, ci_launch_shape shape
                                                     .val.programmaticStreamSerializationAllowed = 1};
     /* Short kernels overlap only if they split a multiprocessor's memory alike; long ones are better off with cache. */
     if (device->arch >= 90)
-        count += prefer_shared_memory(kernel, step->cost < SHORT_MICROSECONDS, &attributes[count]);
+        count += prefer_shared_memory(kernel, step->variant.overlaps, &attributes[count]);
     if (shape.cluster > 1)
         attributes[count++] = (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension,
                                                     .val.clusterDim = {(unsigned)shape.cluster, 1, 1}};

@@ -3,8 +3,8 @@
 
 #include "device/dependent.cuh"
 #include "device/launch.h"
+#include "device/types.cuh"
 
-#include <cuda_fp16.h>
 #include <initializer_list>
 #include <string.h>
 
@@ -48,11 +48,15 @@ CI_DEVICE To bits_as(From from) {
     memcpy((void *)&to, &from, sizeof to);
     return to;
 }
-CI_DEVICE uint32_t pack_halves(float low, float high) { return bits_as<uint32_t>(__floats2half2_rn(low, high)); }
-CI_DEVICE float2 unpack_halves(uint32_t pair) { return __half22float2(bits_as<half2>(pair)); }
 
 // N adjacent elements that move as one access.
 template <class T, int N>
 struct alignas(sizeof(T) * N) Vector {
     T at[N];
 };
+
+// A piece with zeros after its first `bytes`, an even number.
+CI_DEVICE uint4 first_bytes(uint4 piece, int bytes) {
+    const auto mask = [&](int word) { return bytes >= 4 * word + 4 ? ~0u : bytes > 4 * word ? 0xffff : 0; };
+    return {piece.x & mask(0), piece.y & mask(1), piece.z & mask(2), piece.w & mask(3)};
+}

@@ -1,17 +1,15 @@
 #include "device/tensor_map.h"
 
-#include "device/launch.h"
+#include "device/driver.h"
 
-#include <cudaTypedefs.h>
+#include <cuda_runtime_api.h>
 
-/* The driver's own functions come through the runtime, so that nothing links to the driver. */
-static cinfer_status find_function(const char *name, void **function) {
-#if CUDART_VERSION >= 12050
-    CI_TRY(ci_cuda_status(cudaGetDriverEntryPointByVersion(name, function, 12000, cudaEnableDefault, NULL), name));
-#else
-    CI_TRY(ci_cuda_status(cudaGetDriverEntryPoint(name, function, cudaEnableDefault, NULL), name));
-#endif
-    return *function ? CINFER_OK : ci_fail(CINFER_ERROR_DEVICE, "the NVIDIA driver lacks %s", name);
+static size_t bytes_of(const ci_map_source *source) { return ci_dtype_size(ci_precision_dtypes[source->precision]); }
+
+static CUtensorMapDataType type_of(const ci_map_source *source) {
+    return source->precision == CI_TF32
+               ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+               : (CUtensorMapDataType)ci_dtypes[ci_precision_dtypes[source->precision]].tensor_map;
 }
 
 typedef struct {
@@ -23,7 +21,7 @@ static extents extents_of(const ci_map_source *source) {
     for (int i = 0; i < source->rank; i++) {
         e.sizes[i] = (cuuint64_t)source->sizes[i];
         if (i)
-            e.stride_bytes[i - 1] = 2 * (cuuint64_t)source->strides[i];
+            e.stride_bytes[i - 1] = bytes_of(source) * (cuuint64_t)source->strides[i];
     }
     return e;
 }
@@ -37,36 +35,33 @@ static cinfer_status finish(CUtensorMap *map, const ci_map_source *source, CUres
     int64_t span = source->sizes[0];
     for (int i = 1; i < source->rank; i++)
         span += (source->sizes[i] - 1) * source->strides[i];
-    if (driver <= 13010 && 2 * span < 128 << 10)
+    if (driver <= 13010 && (int64_t)bytes_of(source) * span < 128 << 10)
         map->opaque[1] &= ~((cuuint64_t)1 << 21);
     return CINFER_OK;
 }
 
 cinfer_status ci_map_boxes(CUtensorMap *map, const ci_map_source *source, const int box[4], int swizzle) {
-    void *encode = NULL;
-    CI_TRY(find_function("cuTensorMapEncodeTiled", &encode));
     const extents e = extents_of(source);
     const cuuint32_t steps[] = {1, 1, 1, 1};
     const CUtensorMapSwizzle mode = swizzle == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                     : swizzle == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                     : swizzle == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                     : CU_TENSOR_MAP_SWIZZLE_NONE;
-    return finish(map, source,
-                  ((PFN_cuTensorMapEncodeTiled_v12000)encode)(
-                      map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, (cuuint32_t)source->rank, (void *)source->data, e.sizes,
-                      e.stride_bytes, (const cuuint32_t *)box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, mode,
-                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+    return finish(
+        map, source,
+        ci_driver.cuTensorMapEncodeTiled(map, type_of(source), (cuuint32_t)source->rank, (void *)source->data, e.sizes,
+                                         e.stride_bytes, (const cuuint32_t *)box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                         mode, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
 }
 
 cinfer_status ci_map_im2col(CUtensorMap *map, const ci_map_source *source, const int lower[2], const int upper[2],
                             const int stride[2], int pixels) {
-    void *encode = NULL;
-    CI_TRY(find_function("cuTensorMapEncodeIm2col", &encode));
     const extents e = extents_of(source);
     const cuuint32_t steps[] = {1, (cuuint32_t)stride[0], (cuuint32_t)stride[1], 1};
     return finish(map, source,
-                  ((PFN_cuTensorMapEncodeIm2col_v12000)encode)(
-                      map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 4, (void *)source->data, e.sizes, e.stride_bytes, lower,
-                      upper, 64, (cuuint32_t)pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+                  ci_driver.cuTensorMapEncodeIm2col(map, type_of(source), 4, (void *)source->data, e.sizes,
+                                                    e.stride_bytes, lower, upper, 128 / (cuuint32_t)bytes_of(source),
+                                                    (cuuint32_t)pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                                    CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
 }

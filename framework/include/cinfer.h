@@ -117,8 +117,8 @@ cinfer_status cinfer_options_create(cinfer_options **options);
 void cinfer_options_free(cinfer_options *options);
 /* "auto" (the default: the first GPU, else the CPU), "cpu", "cuda" or "cuda:N". */
 cinfer_status cinfer_options_set_device(cinfer_options *options, const char *device);
-/* "fp32", "tf32" or "fp16", for the layers that match the glob `layers`, or for the net if that is NULL. The default
- * is the model's. The CPU always computes in fp32. */
+/* "fp32", "tf32", "fp16" or "bf16", for the layers that match the glob `layers`, or for the net if that is NULL. The
+ * default is the model's. The CPU always computes in fp32. */
 cinfer_status cinfer_options_set_precision(cinfer_options *options, const char *layers, const char *precision);
 /* "auto", "native", "cudnn", "cublas" or "cpu". A choice for named layers must be met; with `layers` NULL it applies
  * wherever that backend can serve. Of two globs that match, the later wins. */

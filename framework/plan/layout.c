@@ -11,13 +11,12 @@ typedef struct {
     int copy_count;
 } pass;
 
-static ci_dtype dtype_for(const ci_node *node) {
-    return node->precision == CI_FP16 && node->type->layout != CI_LAYOUT_PACKED ? CI_F16 : CI_F32;
+static ci_dtype dtype_for(const ci_node *node, int input) {
+    return node->type->dtype ? node->type->dtype(node, input) : ci_precision_dtypes[node->precision];
 }
 
-/* Elements in the 16 bytes that a GPU moves at once. */
 static int alignment(const pass *p, ci_dtype dtype) {
-    return p->plan->context->device.index < 0 ? 1 : 16 / (int)ci_dtype_size(dtype);
+    return p->plan->context->device.index < 0 ? 1 : ci_dtype_lanes(dtype);
 }
 
 static ci_order order_for(need wanted, int rank) {
@@ -56,7 +55,7 @@ static ci_node *add_copy(const pass *p, ci_node *source, ci_dtype dtype, ci_orde
                       .input_count = 1,
                       .owner = copy,
                       .tensor = {.dtype = dtype, .shape = source->tensor.shape},
-                      .precision = dtype == CI_F16 ? CI_FP16 : CI_FP32};
+                      .precision = source->precision};
     ci_tensor_pack(&copy->tensor, order, multiple);
     append(p->plan, copy);
     return copy;
@@ -93,7 +92,7 @@ static cinfer_status lay_out_view(pass *p, ci_node *node) {
     if (try_view(node))
         return CINFER_OK;
     const ci_node *source = node->inputs[0];
-    CI_TRY(adapt(p, &node->inputs[0], PACKED, source->is_port ? dtype_for(node) : source->tensor.dtype));
+    CI_TRY(adapt(p, &node->inputs[0], PACKED, source->is_port ? dtype_for(node, 0) : source->tensor.dtype));
     return try_view(node) ? CINFER_OK : ci_fail(CINFER_ERROR_UNSUPPORTED, "strides can't express it");
 }
 
@@ -127,7 +126,8 @@ static void place_in_concat(const pass *p, ci_node *node) {
         return;
     for (int i = 0; i < node->reader_count; i++) {
         ci_node *concat = node->readers[i];
-        if (!concat->type->joined_axis || concat->type->joined_axis(concat) != 1 || dtype_for(concat) != dtype)
+        if (!concat->type->joined_axis || concat->type->joined_axis(concat) != 1 ||
+            dtype_for(concat, CI_RESULT) != dtype)
             continue;
         int64_t channel = 0;
         for (int j = 0; concat->inputs[j] != node; j++)
@@ -146,10 +146,14 @@ static cinfer_status lay_out(pass *p, ci_node *node) {
     const ci_layout layout = node->type->layout;
     if (layout == CI_LAYOUT_VIEW)
         return lay_out_view(p, node);
-    const ci_dtype dtype = node->tensor.dtype = dtype_for(node);
+    const ci_dtype dtype = node->tensor.dtype = dtype_for(node, CI_RESULT);
     const need first = layout == CI_LAYOUT_IMAGE ? IMAGE : layout == CI_LAYOUT_ROWS ? ROWS : ANY;
     for (int i = 0; i < node->input_count; i++)
-        CI_TRY(adapt(p, &node->inputs[i], layout == CI_LAYOUT_PACKED ? PACKED : i == 0 ? first : ANY, dtype));
+        CI_TRY(adapt(p, &node->inputs[i],
+                     layout == CI_LAYOUT_PACKED ? PACKED
+                     : i == 0                   ? first
+                                                : ANY,
+                     dtype_for(node, i)));
     if (node->owner) /* a concat that an input has moved into */
         return CINFER_OK;
     node->owner = node;

@@ -13,6 +13,8 @@ cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const c
 cinfer_status ci_pass_offers(ci_plan *plan);
 /* Fills plan->steps. */
 cinfer_status ci_pass_selection(ci_plan *plan);
+/* The same, but where the offers hold no cover it names the node that it can't get past. Otherwise `stuck` is -1. */
+cinfer_status ci_find_cover(ci_plan *plan, int *stuck);
 /* Fills plan->places. */
 cinfer_status ci_pass_memory(ci_plan *plan);
 

@@ -1,7 +1,6 @@
 #include "core/constants.h"
 #include "plan/passes.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 cinfer_status ci_blame(const ci_node *node, cinfer_status status) {
@@ -91,18 +90,11 @@ static cinfer_status fill_constant(const void *argument, void *memory) {
     return CINFER_OK;
 }
 
-static cinfer_status find_constant(ci_plan *plan, const ci_node *node, const void **storage) {
-    char tag[32]; /* formulas give one layer other values in each plan */
-    snprintf(tag, sizeof tag, "tensor %llx",
-             (unsigned long long)ci_hash(CI_HASH_SEED, node->attrs, node->type->attrs_size));
-    return ci_constant(&plan->constants, node->layer, tag, ci_storage_bytes(node), fill_constant, node, storage);
-}
-
 static cinfer_status point_tensor(ci_plan *plan, ci_node *node, char *arena) {
     const ci_node *owner = node->owner;
     const void *storage = NULL;
     if (node->type->layout == CI_LAYOUT_WEIGHT)
-        CI_TRY(find_constant(plan, node, &storage));
+        CI_TRY(ci_constant(&plan->constants, node, "tensor", ci_storage_bytes(node), fill_constant, node, &storage));
     else if (owner->type->layout == CI_LAYOUT_WEIGHT)
         storage = owner->tensor.data;
     else if (plan->places[owner->index] != CI_NOWHERE)

@@ -38,6 +38,8 @@ cinfer_status ci_plan_create(const cinfer_model *model, const cinfer_options *op
  * whole run. */
 typedef cinfer_status (*ci_chain_timer)(void *argument, double *microseconds);
 cinfer_status ci_plan_tune(ci_plan *plan, ci_chain_timer time_chain, void *argument);
+/* Replaces those that an earlier tuning measured, and measures nothing. */
+cinfer_status ci_plan_recall(ci_plan *plan);
 /* Chooses the offers that cover every node at the least cost, and places their tensors in an arena. It may be called
  * again with other costs. */
 cinfer_status ci_plan_choose(ci_plan *plan);

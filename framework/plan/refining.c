@@ -68,9 +68,12 @@ static cinfer_status challenge(search *s, const ci_step *step) {
 
 static cinfer_status refine(search *s) {
     ci_plan *plan = s->plan;
-    for (int i = 0; i < plan->offer_count; i++)
+    uint64_t plan_key = CI_HASH_SEED; /* the same whether or not the vendors' libraries were asked */
+    for (int i = 0; i < plan->offer_count; i++) {
         s->keys[i] = ci_timing_key(plan->offers[i]);
-    const uint64_t plan_key = ci_hash(CI_HASH_SEED, s->keys, (size_t)plan->offer_count * sizeof *s->keys);
+        if (plan->offers[i]->impl->backend == CI_NATIVE && plan->offers[i]->node->type->flops)
+            plan_key = ci_hash(plan_key, &s->keys[i], sizeof *s->keys);
+    }
     for (int i = 0; i < plan->offer_count; i++) {
         s->keys[i] = ci_hash(plan_key, &s->keys[i], sizeof *s->keys);
         ci_timings_find(s->timings, s->keys[i], &plan->offers[i]->cost);
@@ -79,7 +82,7 @@ static cinfer_status refine(search *s) {
     double total = 0;
     for (int i = 0; i < plan->step_count; i++)
         total += plan->steps[i]->cost;
-    if (total > LONGEST_CHAIN || ci_timings_find(s->timings, plan_key, &s->best))
+    if (!s->time_chain || total > LONGEST_CHAIN || ci_timings_find(s->timings, plan_key, &s->best))
         return CINFER_OK;
 
     CI_TRY(s->time_chain(s->argument, &s->best));

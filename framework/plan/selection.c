@@ -70,7 +70,8 @@ static int by_position(const void *a, const void *b) {
     return (*(ci_step *const *)a)->position - (*(ci_step *const *)b)->position;
 }
 
-static cinfer_status walk(ci_plan *plan, station *stations, int *next_offer) {
+/* Gives the node that no route gets past, or -1. */
+static int walk(ci_plan *plan, station *stations, int *next_offer) {
     for (int i = plan->offer_count; i > 0; i--) {
         station *start = &stations[first_computed(plan->offers[i - 1])];
         next_offer[i] = start->first_offer;
@@ -86,8 +87,7 @@ static cinfer_status walk(ci_plan *plan, station *stations, int *next_offer) {
                     take(plan->offers[offer - 1], i, from, &stations[i + 1]);
         }
         if (!stations[i + 1].route_count)
-            return ci_blame(plan->nodes[i], ci_fail(CINFER_ERROR_UNSUPPORTED,
-                                                    "its backend can't be met together with those of its neighbours"));
+            return i;
     }
     for (const route *at = stations[plan->node_count].routes; at; at = at->before)
         if (at->taken) {
@@ -97,15 +97,25 @@ static cinfer_status walk(ci_plan *plan, station *stations, int *next_offer) {
     qsort(plan->steps, (size_t)plan->step_count, sizeof(ci_step *), by_position);
     for (int i = 0; i < plan->step_count; i++)
         plan->steps[i]->position = i;
-    return CINFER_OK;
+    return -1;
 }
 
-cinfer_status ci_pass_selection(ci_plan *plan) {
+cinfer_status ci_find_cover(ci_plan *plan, int *stuck) {
     station *stations = calloc((size_t)plan->node_count + 1, sizeof *stations);
     int *next_offer = calloc((size_t)plan->offer_count + 1, sizeof *next_offer);
     plan->step_count = 0;
-    const cinfer_status status = stations && next_offer ? walk(plan, stations, next_offer) : ci_no_memory();
+    const cinfer_status status = stations && next_offer ? CINFER_OK : ci_no_memory();
+    *stuck = status ? -1 : walk(plan, stations, next_offer);
     free(stations);
     free(next_offer);
     return status;
+}
+
+cinfer_status ci_pass_selection(ci_plan *plan) {
+    int stuck;
+    CI_TRY(ci_find_cover(plan, &stuck));
+    return stuck < 0 ? CINFER_OK
+                     : ci_blame(plan->nodes[stuck],
+                                ci_fail(CINFER_ERROR_UNSUPPORTED,
+                                        "its backend can't be met together with those of its neighbours"));
 }

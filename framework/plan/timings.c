@@ -14,6 +14,8 @@ struct ci_timing {
     uint64_t key, nanoseconds;
 };
 
+static unsigned check_of(struct ci_timing timing) { return ci_hash(CI_HASH_SEED, &timing, sizeof timing) >> 32; }
+
 /* Hashes the notes, and so the linker's build ID, of the program or library that holds this code. */
 static int hash_build(struct dl_phdr_info *object, size_t size, void *hash) {
     (void)size;
@@ -28,9 +30,10 @@ static int hash_build(struct dl_phdr_info *object, size_t size, void *hash) {
     return ours;
 }
 
-static FILE *open_file(const ci_device *device) {
+static FILE *open_file(const ci_device *device, bool writes) {
     uint64_t hash = ci_hash(ci_gpu_versions(), device->name, strlen(device->name));
-    hash = ci_hash(hash, &device->multiprocessors, sizeof device->multiprocessors);
+    const int facts[] = {device->multiprocessors, device->arch, device->shared_bytes};
+    hash = ci_hash(hash, facts, sizeof facts);
     dl_iterate_phdr(hash_build, &hash);
     const char *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
     const bool has_cache = cache && *cache;
@@ -39,54 +42,73 @@ static FILE *open_file(const ci_device *device) {
         snprintf(path, sizeof path, "%s%s/cinfer/tuning/%016" PRIx64 ".txt", has_cache ? cache : home,
                  has_cache ? "" : "/.cache", hash) >= (int)sizeof path)
         return NULL;
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+    for (char *slash = strchr(path + 1, '/'); writes && slash; slash = strchr(slash + 1, '/')) {
         *slash = 0;
         mkdir(path, 0777);
         *slash = '/';
     }
-    return fopen(path, "a+e");
+    return fopen(path, writes ? "a+e" : "re");
+}
+
+/* The entries are a hash table, at most half full. No key is 0. */
+static struct ci_timing *slot_for(const ci_timings *timings, uint64_t key) {
+    size_t at = key % timings->capacity;
+    while (timings->entries[at].key && timings->entries[at].key != key)
+        at = (at + 1) % timings->capacity;
+    return &timings->entries[at];
 }
 
 static cinfer_status remember(ci_timings *timings, struct ci_timing timing) {
-    if (timings->count == timings->capacity) {
-        struct ci_timing *larger = realloc(timings->entries, (2 * timings->capacity + 256) * sizeof *larger);
-        if (!larger)
+    if (2 * timings->count >= timings->capacity) {
+        const ci_timings old = *timings;
+        if (!(timings->entries = calloc(timings->capacity = 4 * old.capacity + 1021, sizeof timing))) {
+            *timings = old;
             return ci_no_memory();
-        timings->entries = larger;
-        timings->capacity = 2 * timings->capacity + 256;
+        }
+        for (size_t i = 0; i < old.capacity; i++)
+            if (old.entries[i].key)
+                *slot_for(timings, old.entries[i].key) = old.entries[i];
+        free(old.entries);
     }
-    timings->entries[timings->count++] = timing;
+    *slot_for(timings, timing.key) = timing;
+    timings->count++;
     return CINFER_OK;
 }
 
-cinfer_status ci_timings_open(ci_timings *timings, const ci_device *device) {
-    *timings = (ci_timings){.file = open_file(device)};
-    char line[512], *end;
+/* A line counts only if it is whole, and its check agrees with its key and time. */
+cinfer_status ci_timings_open(ci_timings *timings, const ci_device *device, bool writes) {
+    *timings = (ci_timings){.file = open_file(device, writes)};
+    char line[512] = "\n", *end;
     while (timings->file && fgets(line, sizeof line, timings->file)) {
-        const uint64_t key = strtoull(line, &end, 16), nanoseconds = strtoull(end, &end, 10);
-        if (!strncmp(end, " ns", 3))
-            CI_TRY(remember(timings, (struct ci_timing){key, nanoseconds}));
+        struct ci_timing timing = {strtoull(line, &end, 16)};
+        const uint64_t check = strtoull(end, &end, 16);
+        timing.nanoseconds = strtoull(end, &end, 10);
+        if (timing.key && check == check_of(timing) && !strncmp(end, " ns", 3))
+            CI_TRY(remember(timings, timing));
     }
+    if (writes && timings->file && !strchr(line, '\n'))
+        fputc('\n', timings->file);
     return CINFER_OK;
 }
 
 bool ci_timings_find(const ci_timings *timings, uint64_t key, double *microseconds) {
-    for (size_t i = timings->count; i--;)
-        if (timings->entries[i].key == key) {
-            *microseconds = (double)timings->entries[i].nanoseconds / 1000;
-            return true;
-        }
-    return false;
+    const struct ci_timing *found = timings->count ? slot_for(timings, key) : NULL;
+    if (found && found->key)
+        *microseconds = (double)found->nanoseconds / 1000;
+    return found && found->key;
 }
 
 cinfer_status ci_timings_add(ci_timings *timings, uint64_t key, double microseconds, const ci_step *step) {
     const struct ci_timing timing = {key, (uint64_t)(microseconds * 1000)};
     if (timings->file) {
         fprintf(timings->file,
-                "%016" PRIx64 " %" PRIu64 " ns, estimated %.0f: %s %d over %d nodes, %s to %s, %.0f flops\n", key,
-                timing.nanoseconds, step->cost * 1000, step->impl->name, step->variant, step->node_count,
-                ci_shape_text(&step->node->inputs[0]->tensor.shape).text, ci_shape_text(&step->node->tensor.shape).text,
-                ci_step_flops(step));
+                "%016" PRIx64 " %08x %" PRIu64 " ns, estimated %.0f: %s [%s] over %d nodes, %s to %s, work", key,
+                check_of(timing), timing.nanoseconds, step->cost * 1000, step->impl->name, step->variant.name,
+                step->node_count, ci_shape_text(&step->node->inputs[0]->tensor.shape).text,
+                ci_shape_text(&step->node->tensor.shape).text);
+        for (int i = 0; i < CI_MAX_WORK; i++)
+            fprintf(timings->file, " %.0f", step->work[i] * 1000);
+        fputc('\n', timings->file);
         fflush(timings->file);
     }
     return remember(timings, timing);
@@ -114,7 +136,9 @@ static void hash_tensor(void *argument, ci_node *node) {
 
 uint64_t ci_timing_key(const ci_step *step) {
     uint64_t hash = ci_hash(CI_HASH_SEED, step->impl->name, strlen(step->impl->name));
-    HASH(hash, step->variant);
+    hash = ci_hash(hash, step->variant.name, strlen(step->variant.name));
+    const uint64_t libraries = step->impl->backend == CI_NATIVE ? 0 : ci_vendor_versions();
+    HASH(hash, libraries);
     for (int i = 0; i < step->node_count; i++) {
         const ci_node *node = step->nodes[i];
         hash = ci_hash(hash, node->type->name, strlen(node->type->name));

@@ -139,12 +139,23 @@ static cinfer_status measure_all(ci_plan *plan, ci_timings *timings, void **stor
 cinfer_status ci_plan_tune(ci_plan *plan, ci_chain_timer time_chain, void *argument) {
     ci_timings timings;
     void *storage = NULL;
-    cinfer_status status = ci_timings_open(&timings, &plan->context->device);
+    cinfer_status status = ci_timings_open(&timings, &plan->context->device, true);
     if (!status)
         status = measure_all(plan, &timings, &storage);
     ci_gpu_free(storage);
     if (!status)
         status = ci_refine_chain(plan, &timings, time_chain, argument);
+    ci_timings_close(&timings);
+    return status;
+}
+
+cinfer_status ci_plan_recall(ci_plan *plan) {
+    ci_timings timings;
+    cinfer_status status = ci_timings_open(&timings, &plan->context->device, false);
+    for (int i = 0; !status && timings.count && i < plan->offer_count; i++)
+        ci_timings_find(&timings, ci_timing_key(plan->offers[i]), &plan->offers[i]->cost);
+    if (!status && timings.count)
+        status = ci_refine_chain(plan, &timings, NULL, NULL);
     ci_timings_close(&timings);
     return status;
 }

@@ -19,7 +19,7 @@ cinfer_status ci_net_enter(const cinfer_net *net, int *previous) {
 
 void ci_net_leave(const cinfer_net *net, int previous) {
     if (net->context.device.index >= 0)
-        ci_gpu_leave(&net->context.device, previous);
+        ci_gpu_leave(previous);
 }
 
 void ci_buffer_free(const ci_device *device, ci_buffer *buffer) {
@@ -59,6 +59,8 @@ static cinfer_status start_gpu(cinfer_net *net) {
     void *flag = NULL;
     CI_TRY(ci_net_enter(net, &previous));
     cinfer_status status = ci_gpu_stream_create(true, &net->own_stream);
+    if (!status)
+        status = ci_gpu_stream_create(false, &net->planning_stream);
     if (!status)
         status = ci_gpu_alloc_pinned(sizeof(int), &flag);
     net->context.stream = net->own_stream;
@@ -114,7 +116,7 @@ cinfer_status cinfer_net_clone(const cinfer_net *net, cinfer_net **clone) {
 
 static void free_device_state(cinfer_net *net) {
     if (net->own_stream)
-        ci_gpu_wait_all();
+        ci_gpu_wait_for_mark(net->latest_run);
     ci_net_drop_plans(net);
     for (int slot = 0; slot < CI_SLOT_COUNT; slot++)
         if (net->context.slots[slot].state)
@@ -123,6 +125,8 @@ static void free_device_state(cinfer_net *net) {
     ci_buffer_free(&net->context.device, &net->staging);
     ci_gpu_free_pinned(net->context.overflow);
     ci_gpu_stream_free(net->own_stream);
+    ci_gpu_stream_free(net->planning_stream);
+    ci_gpu_mark_free(net->latest_run);
 }
 
 void cinfer_net_free(cinfer_net *net) {

@@ -22,8 +22,10 @@ typedef struct {
 struct cinfer_net {
     cinfer_model *model;
     cinfer_options *options;
-    ci_context context; /* between calls its stream is own_stream */
-    void *own_stream;   /* carries blocking runs */
+    ci_context context;    /* between calls its stream is own_stream */
+    void *own_stream;      /* carries blocking runs */
+    void *planning_stream; /* unlike own_stream, it doesn't wait for the default stream */
+    void *latest_run;      /* a mark after the latest asynchronous run, on the caller's stream */
     char *notice, *report;
     int output_count;
     ci_ready_plan plans[CI_MAX_PLANS]; /* the most recently used first */
@@ -52,7 +54,7 @@ cinfer_status ci_explain_overflow(ci_plan *plan);
 /* Sets net->report. `microseconds`, one for each step, may be NULL. */
 cinfer_status ci_report_plan(cinfer_net *net, const ci_plan *plan, const double *microseconds);
 
-/* Makes room for `bytes`. Growing waits for the device and loses the contents; on failure the buffer is empty. */
+/* Makes room for `bytes`. Growing loses the contents, so no work may be using them; on failure the buffer is empty. */
 cinfer_status ci_buffer_reserve(const ci_device *device, ci_buffer *buffer, size_t bytes);
 void ci_buffer_free(const ci_device *device, ci_buffer *buffer);
 

@@ -7,8 +7,7 @@
 
 static bool all_finite(const ci_tensor *tensor, const ci_order *order, const void *data, int depth, int64_t at) {
     if (depth == tensor->shape.rank)
-        return tensor->dtype == CI_F16 ? ~((const uint16_t *)data)[at] & 0x7c00
-                                       : ~((const uint32_t *)data)[at] & 0x7f800000;
+        return ci_is_finite((const char *)data + (size_t)at * ci_dtype_size(tensor->dtype), tensor->dtype);
     const int axis = order->axes[depth];
     for (int64_t i = 0; i < tensor->shape.dims[axis]; i++)
         if (!all_finite(tensor, order, data, depth + 1, at + i * tensor->strides[axis]))
@@ -29,7 +28,8 @@ static cinfer_status inspect(const ci_plan *plan, const ci_tensor *tensor, bool 
 }
 
 static cinfer_status report(const ci_step *step, const ci_node *written) {
-    const char *advice = "is not finite in fp16, whose largest number is 65504; use --precision fp32";
+    const char *advice = "is not finite in fp16, whose largest number is 65504; give that layer or the whole net "
+                         "--precision bf16 or fp32";
     if (written == step->node)
         ci_error_set("its result %s", advice);
     else

@@ -86,10 +86,10 @@ static cinfer_status settle(cinfer_net *net, ci_ready_plan *ready) {
         plan->inputs[i]->tensor.data = (char *)net->staging.data + ci_staging_offset(plan, i);
     if (!capturable)
         return CINFER_OK;
-    CI_TRY(ci_gpu_fill(net->staging.data, 0, ci_staging_offset(plan, plan->input_count), net->own_stream));
+    CI_TRY(ci_gpu_fill(net->staging.data, 0, ci_staging_offset(plan, plan->input_count), net->context.stream));
     CI_TRY(ci_plan_run(plan));
     CI_TRY(ci_gpu_capture(&net->context, run_plan, plan, &ready->graph));
-    return ci_gpu_wait(net->own_stream);
+    return ci_gpu_wait(net->context.stream);
 }
 
 /* The other plans point into the arena, so they move with it. If it can't grow they are dropped, to be made again. */
@@ -134,7 +134,7 @@ static cinfer_status time_chain(void *argument, double *microseconds) {
     const trial *t = argument;
     float milliseconds[TRIAL_SAMPLES];
     CI_TRY(settle_new(t->net, t->ready));
-    CI_TRY(ci_gpu_time(t->net->own_stream, enqueue_runs, t->ready, TRIAL_SAMPLES, milliseconds));
+    CI_TRY(ci_gpu_time(t->net->context.stream, enqueue_runs, t->ready, TRIAL_SAMPLES, milliseconds));
     *microseconds = INFINITY;
     for (int i = 0; i < TRIAL_SAMPLES; i++)
         *microseconds = fmin(*microseconds, 1000.0 * milliseconds[i] / TRIAL_RUNS);
@@ -150,10 +150,12 @@ static cinfer_status make(cinfer_net *net, const cinfer_tensor *inputs, const ci
     if (outputs)
         memcpy(ready->ports + input_count, outputs, output_count * sizeof *outputs);
     if (net->context.device.index >= 0)
-        CI_TRY(ci_gpu_wait_all()); /* runs on the caller's streams may still use the arena */
+        CI_TRY(ci_gpu_wait_for_mark(net->latest_run)); /* it may still use the arena */
     CI_TRY(ci_plan_create(net->model, net->options, &net->context, inputs, ready->ports + input_count, &ready->plan));
     if (net->context.tune)
         CI_TRY(ci_plan_tune(ready->plan, time_chain, &(trial){net, ready}));
+    else if (net->context.device.index >= 0)
+        CI_TRY(ci_plan_recall(ready->plan));
     CI_TRY(ci_plan_choose(ready->plan));
     return settle_new(net, ready);
 }
@@ -166,7 +168,9 @@ cinfer_status ci_net_plan(cinfer_net *net, const cinfer_tensor *inputs, int inpu
         at++;
     if (at == net->plan_count) {
         ci_ready_plan made = {0};
+        net->context.stream = net->planning_stream;
         const cinfer_status status = make(net, inputs, outputs, &made);
+        net->context.stream = net->own_stream;
         if (status) {
             drop(&made);
             return status;

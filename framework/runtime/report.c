@@ -46,10 +46,12 @@ static bool add_step(cJSON *list, const ci_step *step, const double *microsecond
         last = node->index > last->index ? node : last;
     }
     return cJSON_AddStringToObject(entry, "implementation", step->impl->name) &&
-           cJSON_AddNumberToObject(entry, "variant", step->variant) &&
+           cJSON_AddNumberToObject(entry, "variant", step->variant.number) &&
+           cJSON_AddStringToObject(entry, "variant_name", step->variant.name) &&
            cJSON_AddStringToObject(entry, "backend", ci_backend_names[step->impl->backend]) && add_shape(entry, last) &&
            cJSON_AddNumberToObject(entry, "flops", ci_step_flops(step)) &&
            cJSON_AddNumberToObject(entry, "bytes", ci_step_bytes(step)) &&
+           cJSON_AddNumberToObject(entry, "roofline_microseconds", ci_roofline(step, 1, 1)) &&
            (!microseconds || cJSON_AddNumberToObject(entry, "microseconds", microseconds[step->position]));
 }
 

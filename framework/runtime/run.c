@@ -88,8 +88,10 @@ static cinfer_status run_plan(cinfer_net *net, ci_ready_plan *ready, const call 
         if (staged && i < c->input_count)
             CI_TRY(ci_gpu_copy(port->tensor.data, given->data, port_bytes(port), context->stream));
     }
-    if (!gpu || !c->blocking)
-        return ci_enqueue(ready);
+    if (!gpu || !c->blocking) {
+        CI_TRY(ci_enqueue(ready));
+        return gpu && !ci_gpu_is_capturing(c->stream) ? ci_gpu_mark(&net->latest_run, c->stream) : CINFER_OK;
+    }
 
     *context->overflow = 0;
     CI_TRY(ci_enqueue(ready));
@@ -111,6 +113,8 @@ static cinfer_status plan_and_run(cinfer_net *net, const call *c) {
     net->context.stream = c->blocking ? net->own_stream : c->stream;
     const cinfer_status status = run_plan(net, ready, c);
     net->context.stream = net->own_stream;
+    if (status && c->blocking && net->own_stream)
+        ci_gpu_wait(net->own_stream); /* a copy may be under way */
     return status;
 }
 

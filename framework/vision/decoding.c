@@ -6,38 +6,22 @@
 
 /* ---------------------------------------------------------------- what the graph ends in */
 
-static bool is_one_of(const char *name, const char *const *names) {
-    while (*names && strcmp(name, *names) != 0)
-        names++;
-    return *names;
-}
-
-static const ci_attr *attr_of(const ci_layer *layer, const char *key) {
-    const ci_attr *attr = layer->type->attrs;
-    while (strcmp(attr->key, key) != 0)
-        attr++;
-    return attr;
-}
-
-static const void *value_of(const ci_layer *layer, const char *key) {
-    return (const char *)layer->attrs + attr_of(layer, key)->offset;
+static ci_score_effect effect_of(const ci_layer *layer) {
+    if (layer->type && layer->type->layout == CI_LAYOUT_VIEW)
+        return CI_KEEPS_SCORES;
+    return layer->type && layer->type->scores ? layer->type->scores(layer->attrs) : CI_CHANGES_SCORES;
 }
 
 /* Looks through the layers that only move, pick or blend values, and through `concats` levels of concat. A log-softmax
  * doesn't count: its scores still need a softmax. */
 static ci_scores ending_of(const cinfer_model *model, const ci_layer *layer, int concats) {
-    while (layer->type && (layer->type->layout == CI_LAYOUT_VIEW ||
-                           is_one_of(layer->type->name, CI_WORDS("copy", "flip", "resize", "pool2d"))))
+    while (effect_of(layer) == CI_KEEPS_SCORES && !layer->type->joined_axis)
         layer = &model->layers[layer->inputs[0]];
-    const char *type = layer->type ? layer->type->name : "";
-    if (!strcmp(type, "softmax"))
-        return *(const bool *)value_of(layer, "log") ? CI_SCORES_NONE : CI_SCORES_SOFTMAX;
-    if (!strcmp(type, "activation")) {
-        const char *function = attr_of(layer, "function")->choices[*(const int *)value_of(layer, "function")];
-        return is_one_of(function, CI_WORDS("sigmoid", "hard_sigmoid")) ? CI_SCORES_SIGMOID : CI_SCORES_NONE;
-    }
-    if (strcmp(type, "concat") != 0 || !concats)
-        return CI_SCORES_NONE;
+    const ci_score_effect effect = effect_of(layer);
+    if (effect != CI_KEEPS_SCORES || !concats)
+        return effect == CI_MAKES_SOFTMAX   ? CI_SCORES_SOFTMAX
+               : effect == CI_MAKES_SIGMOID ? CI_SCORES_SIGMOID
+                                            : CI_SCORES_NONE;
     ci_scores ending = CI_SCORES_SOFTMAX;
     for (int i = 0; i < layer->input_count && ending != CI_SCORES_NONE; i++)
         ending = ending_of(model, &model->layers[layer->inputs[i]], concats - 1);

@@ -31,7 +31,7 @@ static __global__ void __launch_bounds__(THREADS) preprocess(ci_preprocess_param
         if (tensor.dtype == CI_F32)
             ((float *)tensor.data)[start + c * tensor.strides[1]] = value;
         else
-            ((half *)tensor.data)[start + c * tensor.strides[1]] = __float2half(value);
+            ((half *)tensor.data)[start + c * tensor.strides[1]] = (half)value;
     }
 }
 

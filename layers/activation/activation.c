@@ -77,6 +77,11 @@ static cinfer_status run(ci_step *step) {
     return CI_ON_DEVICE(ci_elementwise, step, &job);
 }
 
+static ci_score_effect scores(const void *activation) {
+    const ci_function function = ((const ci_activation *)activation)->function;
+    return function == CI_SIGMOID || function == CI_HARD_SIGMOID ? CI_MAKES_SIGMOID : CI_CHANGES_SCORES;
+}
+
 static const ci_impl *const impls[] = {CI_CPU_AND_CUDA("activation", .run = run) CI_IF_CUDA(&ci_activation_cudnn) NULL};
 
 const ci_layer_type ci_activation_type = {
@@ -87,5 +92,6 @@ const ci_layer_type ci_activation_type = {
     .attrs = attrs,
     .attrs_size = sizeof(ci_activation),
     .shape = shape,
+    .scores = scores,
     .impls = impls,
 };

@@ -48,7 +48,7 @@ static void attend(void *argument, int64_t item, int thread) {
 static void propose(ci_step *step) {
     const size_t keys = (size_t)ci_attention_task_of(step->node).keys;
     step->scratch_bytes = (size_t)ci_threads_count(step->context->threads) * keys * sizeof(double);
-    ci_offer(step, 0, ci_roofline(step, 0.1, 0.01));
+    ci_offer(step, ci_roofline(step, 0.1, 0.01));
 }
 
 static cinfer_status run(ci_step *step) {

@@ -50,7 +50,7 @@ static void propose(ci_step *step) {
     attention_state *state = step->state;
     const ci_attention_task task = ci_attention_task_of(step->node);
     state->scale = task.scale;
-    if (step->node->tensor.dtype != CI_F16)
+    if (step->node->tensor.dtype == CI_F32)
         ci_decline(step, "cuDNN's attention needs fp16");
     else if (task.masked || task.causal)
         ci_decline(step, "cuDNN's attention takes no mask, causal or other");

@@ -1,4 +1,4 @@
-// Fused fp16 attention on tensor cores, from sm_80 on. A warp takes 16 queries and a chunk of keys in each round.
+// Fused attention with mma.sync, in any type. A warp takes 16 queries and a chunk of keys in each round.
 // Where queries are too few to fill the device, several warps share the same ones and divide the keys.
 #include "attention/softmax.cuh"
 
@@ -12,36 +12,41 @@ struct Params {
     int key_warps;
 };
 
-// Rows in shared memory are padded by 8 elements, against bank conflicts.
-constexpr int shared_bytes(int size, int query_warps, int key_warps) {
-    const int operands = (16 * query_warps + 2 * CHUNK * key_warps) * 2, results = 16 * query_warps * key_warps * 4;
-    return (operands > results ? operands : results) * (size + 8);
+// Rows in shared memory are padded by 16 bytes, against bank conflicts.
+constexpr int shared_bytes(int size, int element_bytes, int query_warps, int key_warps) {
+    const int operands = (16 * query_warps + 2 * CHUNK * key_warps) * (size * element_bytes + 16),
+              results = 16 * query_warps * key_warps * 4 * (size + 8);
+    return operands > results ? operands : results;
 }
 
-#if CI_ARCH >= 80
 // One thread's part in copying rows of a matrix to shared memory.
-template <int SIZE>
+template <class T, int SIZE>
 struct RowCopy {
-    static constexpr int LANES = SIZE <= 32 ? 4 : SIZE <= 64 ? 8 : 16, PITCH = 2 * (SIZE + 8);
-    const half *from;
+    static constexpr int BYTES = SIZE * sizeof(T),
+                         LANES = BYTES <= 64    ? 4
+                                 : BYTES <= 128 ? 8
+                                 : BYTES <= 256 ? 16
+                                                : 32,
+                         PITCH = BYTES + 16;
+    const T *from;
     int64_t stride;
     uint32_t to;
     int count;
 
     __device__ RowCopy(uint32_t tile, const ci_heads &h, int batch, int head, int64_t rows, int64_t columns) {
-        const int row = threadIdx.x / LANES, column = threadIdx.x % LANES * 8;
-        from = (const half *)h.data + ci_heads_offset(&h, batch, head, row) + column;
+        const int row = threadIdx.x / LANES, column = threadIdx.x % LANES * Element<T>::LANES;
+        from = (const T *)h.data + ci_heads_offset(&h, batch, head, row) + column;
         stride = h.row;
-        to = tile + row * PITCH + 2 * column;
+        to = tile + row * PITCH + sizeof(T) * column;
         count = column < columns ? (int)rows : 0;
     }
 
     // Rows and columns beyond the matrix become zeros.
     __device__ void start(int first, int rows) const {
         const int step = blockDim.x / LANES;
-        const half *source = from + first * stride;
+        const T *source = from + first * stride;
         uint32_t target = to;
-        if (threadIdx.x % LANES * 8 < SIZE)
+        if (threadIdx.x % LANES * 16 < BYTES)
 #pragma unroll 4
             for (int row = threadIdx.x / LANES; row < rows;
                  row += step, source += step * stride, target += step * PITCH)
@@ -54,9 +59,31 @@ CI_DEVICE float (&four(float (&values)[N], int index))[4] {
     return *(float(*)[4])(values + 4 * index);
 }
 
+// Adds one mma's depth of values. Floats can't be loaded transposed, and mma wants its keys in another order than it
+// gave the scores; but any order will do that the weights and the values share.
+template <class T, int SIZE>
+CI_DEVICE void add_values(float (&sums)[SIZE / 2], const uint32_t *weights, uint32_t rows) {
+    constexpr int PITCH = RowCopy<T, SIZE>::PITCH;
+    const int lane = threadIdx.x % 32;
+    const uint32_t reordered[] = {weights[0], weights[2], weights[1], weights[3]};
+    const Operand<T, 4> a(Element<T>::PAIRED ? weights : reordered);
+#pragma unroll
+    for (int n = 0; n < SIZE / 16; n++) {
+        uint32_t b[4];
+        if constexpr (Element<T>::PAIRED)
+            load_matrices_transposed(b, rows + lane % 16 * PITCH + lane / 16 * 16 + 32 * n);
+        else
+            for (int i = 0; i < 4; i++)
+                b[i] =
+                    at_address<uint32_t>(rows + (lane % 4 * 2 + i % 2) * PITCH + (16 * n + i / 2 * 8 + lane / 4) * 4);
+        multiply_add(four(sums, 2 * n), a, Operand<T, 2>(b));
+        multiply_add(four(sums, 2 * n + 1), a, Operand<T, 2>(b + 2));
+    }
+}
+
 // Merges the results of the warps that share queries, through shared memory, and stores them.
-template <int SIZE>
-CI_DEVICE void finish(const Params &p, const RunningSoftmax &softmax, const float (&sums)[SIZE / 2], half *output,
+template <class T, int SIZE>
+CI_DEVICE void finish(const Params &p, const RunningSoftmax &softmax, const float (&sums)[SIZE / 2], T *output,
                       int queries) {
     constexpr int PITCH = SIZE + 8; // the padding holds a row's largest score and its total
     float *results = (float *)shared_memory();
@@ -71,10 +98,11 @@ CI_DEVICE void finish(const Params &p, const RunningSoftmax &softmax, const floa
         *(float2 *)(row + SIZE) = {softmax.largest[h], softmax.total(h)};
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < queries * (SIZE / 8); i += blockDim.x) {
-        const int row = i / (SIZE / 8), column = i % (SIZE / 8) * 8;
+    constexpr int N = Element<T>::LANES;
+    for (int i = threadIdx.x; i < queries * (SIZE / N); i += blockDim.x) {
+        const int row = i / (SIZE / N), column = i % (SIZE / N) * N;
         const float *first = results + row * PITCH;
-        float largest = -FLT_MAX, total = 0, merged[8] = {};
+        float largest = -FLT_MAX, total = 0, merged[N] = {};
 #pragma unroll
         for (int part = 0; part < 4; part++)
             if (part < p.key_warps)
@@ -84,27 +112,26 @@ CI_DEVICE void finish(const Params &p, const RunningSoftmax &softmax, const floa
             if (part < p.key_warps) {
                 const float *from = first + part * rows * PITCH, fade = fast_exp2(from[SIZE] - largest);
                 const Vector<float, 4> *values = (const Vector<float, 4> *)(from + column),
-                                       pair[] = {values[0], values[1]};
+                                       pair[] = {values[0], values[N / 4 - 1]};
                 total += fade * from[SIZE + 1];
 #pragma unroll
-                for (int j = 0; j < 8; j++)
+                for (int j = 0; j < N; j++)
                     merged[j] += fade * pair[j / 4].at[j % 4];
             }
         const float inverse = inverse_of_total(total);
         Vector<uint32_t, 4> packed;
-#pragma unroll
-        for (int j = 0; j < 4; j++)
-            packed.at[j] = pack_halves(merged[2 * j] * inverse, merged[2 * j + 1] * inverse);
+        pack_words<T, N>(packed.at, [&](int j) { return merged[j] * inverse; });
         if (column < p.task.value_size)
             *(Vector<uint32_t, 4> *)(output + row * p.task.output.row + column) = packed;
     }
 }
-#endif
 
-template <int SIZE>
-__global__ void __launch_bounds__(32 * MAX_WARPS, SIZE <= 64 ? 2 : 1) attend(const __grid_constant__ Params p) {
-#if CI_ARCH >= 80
-    constexpr int PITCH = RowCopy<SIZE>::PITCH;
+template <class T, int SIZE>
+__global__ void __launch_bounds__(32 * MAX_WARPS, SIZE * sizeof(T) <= 128 ? 2 : 1)
+    attend(const __grid_constant__ Params p) {
+    if (!Element<T>::MULTIPLIED)
+        return;
+    constexpr int PITCH = RowCopy<T, SIZE>::PITCH, DEPTH = 32 / sizeof(T); // the latter of one mma
     const ci_attention_task &t = p.task;
     const int lane = threadIdx.x % 32, rows = 16 * p.query_warps.value, round = CHUNK * p.key_warps;
     uint32_t batch = blockIdx.x, key_warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -114,16 +141,16 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, SIZE <= 64 ? 2 : 1) attend(con
 
     const uint32_t query_tile = shared_address(shared_memory()), key_tile = query_tile + rows * PITCH,
                    value_tile = key_tile + round * PITCH;
-    const RowCopy<SIZE> query_copy(query_tile, t.query, batch, head, t.queries, t.size),
+    const RowCopy<T, SIZE> query_copy(query_tile, t.query, batch, head, t.queries, t.size),
         key_copy(key_tile, t.key, batch, head, keys, t.size),
         value_copy(value_tile, t.value, batch, head, keys, t.value_size);
-    const auto fetch = [&](const RowCopy<SIZE> &copy, int first) {
+    const auto fetch = [&](const RowCopy<T, SIZE> &copy, int first) {
         copy.start(first, min(round, (keys - first + CHUNK / 2 - 1) & -(CHUNK / 2)));
         copy_commit();
     };
     const uint32_t key_rows = key_tile + (key_warp * CHUNK + lane % 8 + lane / 16 * 8) * PITCH + lane / 8 % 2 * 16;
-    const uint32_t value_rows = value_tile + (key_warp * CHUNK + lane % 16) * PITCH + lane / 16 * 16;
-    half *output = (half *)t.output.data + ci_heads_offset(&t.output, batch, head, block_query);
+    const uint32_t value_rows = value_tile + key_warp * CHUNK * PITCH;
+    T *output = (T *)t.output.data + ci_heads_offset(&t.output, batch, head, block_query);
     pin(output);
 
     wait_for_inputs();
@@ -133,9 +160,9 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, SIZE <= 64 ? 2 : 1) attend(con
     fetch(value_copy, 0);
     copy_wait<1>();
     __syncthreads();
-    uint32_t query[SIZE / 16][4];
+    uint32_t query[SIZE / DEPTH][4];
 #pragma unroll
-    for (int k = 0; k < SIZE / 16; k++)
+    for (int k = 0; k < SIZE / DEPTH; k++)
         load_matrices(query[k], query_tile + (warp_row + lane % 16) * PITCH + lane / 16 * 16 + 32 * k);
 
     // Values arrive while scores are computed, and the next keys while values are summed.
@@ -143,29 +170,25 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, SIZE <= 64 ? 2 : 1) attend(con
     float sums[SIZE / 2] = {};
     for (int first = 0;;) {
         const int first_key = first + key_warp * CHUNK, mine = first_query < t.queries ? keys - first_key : 0;
-        uint32_t weights[CHUNK / 16][4], b[4];
+        Words<T, CHUNK / 2> weights;
         const auto score = [&]<int N>(Keys<N>) {
             float scores[N / 2] = {};
 #pragma unroll
-            for (int k = 0; k < SIZE / 16; k++)
+            for (int k = 0; k < SIZE / DEPTH; k++)
 #pragma unroll
                 for (int n = 0; n < N / 16; n++) {
+                    uint32_t b[4];
                     load_matrices(b, key_rows + 16 * n * PITCH + 32 * k);
-                    mma(four(scores, 2 * n), query[k], b[0], b[1]);
-                    mma(four(scores, 2 * n + 1), query[k], b[2], b[3]);
+                    multiply_add(four(scores, 2 * n), Operand<T, 4>(query[k]), Operand<T, 2>(b));
+                    multiply_add(four(scores, 2 * n + 1), Operand<T, 4>(query[k]), Operand<T, 2>(b + 2));
                 }
-            mask_scores(scores, t, batch, head, first_query, first_key);
-            softmax.weigh(scores, t.scale, *(uint32_t(*)[N / 16][4]) weights, sums);
+            mask_scores<T>(scores, t, batch, head, first_query, first_key);
+            softmax.weigh<T>(scores, t.scale, weights, sums);
         };
         const auto sum = [&](int from_key) {
 #pragma unroll
-            for (int k = from_key / 16; k < from_key / 16 + CHUNK / 32; k++)
-#pragma unroll
-                for (int n = 0; n < SIZE / 16; n++) {
-                    load_matrices_transposed(b, value_rows + 16 * k * PITCH + 32 * n);
-                    mma(four(sums, 2 * n), weights[k], b[0], b[1]);
-                    mma(four(sums, 2 * n + 1), weights[k], b[2], b[3]);
-                }
+            for (int k = from_key / DEPTH; k < (from_key + CHUNK / 2) / DEPTH; k++)
+                add_values<T, SIZE>(sums, weights + 4 * k, value_rows + DEPTH * k * PITCH);
         };
 
         if (mine > CHUNK / 2)
@@ -187,60 +210,77 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, SIZE <= 64 ? 2 : 1) attend(con
         __syncthreads();
         fetch(value_copy, first);
     }
-    finish<SIZE>(p, softmax, sums, output, min(rows, (int)t.queries - block_query));
-#endif
+    finish<T, SIZE>(p, softmax, sums, output, min(rows, (int)t.queries - block_query));
 }
 
-void (*const KERNELS[])(Params) = {attend<32>, attend<64>, attend<96>, attend<128>};
-constexpr struct {
+constexpr int SIZES[] = {32, 64, 80, 96, 128};
+constexpr struct Variant {
     int query_warps, key_warps; // the first is the most that a block may have
-} VARIANTS[] = {{8, 1}, {4, 1}, {4, 2}, {2, 4}, {1, 4}};
+} VARIANTS[] = {{8, 1}, {4, 1}, {4, 2}, {2, 2}, {2, 4}, {1, 4}};
 
-int padded_size(const ci_attention_task &t) { return (int)ci_round_up(ci_max(t.size, t.value_size), 32); }
+int size_index(const ci_attention_task &t) {
+    int index = 0;
+    while (SIZES[index] < ci_max(t.size, t.value_size))
+        index++;
+    return index;
+}
 
 // Spreads the queries evenly over the fewest blocks.
-ci_launch_shape arrange(Params &p, int variant) {
+ci_launch_shape arrange(const ci_step *step, Params &p, const Variant &variant) {
     const ci_attention_task &t = p.task;
-    const int64_t tiles = ci_ceil_div(t.queries, 16), blocks = ci_ceil_div(tiles, VARIANTS[variant].query_warps);
+    const int64_t tiles = ci_ceil_div(t.queries, 16), blocks = ci_ceil_div(tiles, variant.query_warps);
     const int query_warps = (int)ci_ceil_div(tiles, blocks);
     p.query_blocks = Divisor::of(blocks);
     p.heads = Divisor::of(t.heads);
     p.query_warps = Divisor::of(query_warps);
-    p.key_warps = VARIANTS[variant].key_warps;
+    p.key_warps = variant.key_warps;
     return {dim3((unsigned)(t.batch * t.heads * blocks)), 32 * query_warps * p.key_warps,
-            shared_bytes(padded_size(t), query_warps, p.key_warps), 0};
+            shared_bytes(SIZES[size_index(t)], (int)ci_dtype_size(step->node->tensor.dtype), query_warps, p.key_warps),
+            0};
 }
 
 // The busiest multiprocessor's work; where that is little, the rounds' latency shows.
 double estimate(const ci_step *step, const Params &p, const ci_launch_shape &shape) {
+    constexpr double SOFTMAX = 0.08,
+                     PRODUCTS =
+                         0.0021; // microseconds for a warp's chunk on an H100; the latter for each element of a head
     const ci_attention_task &t = p.task;
-    const double blocks = (double)ci_ceil_div(shape.grid.x, step->context->device.multiprocessors);
+    const ci_device &device = step->context->device;
+    const int passes = step->node->precision == CI_FP32 ? 6 : step->node->precision == CI_TF32 ? 2 : 1;
+    const double blocks = (double)ci_ceil_div(shape.grid.x, device.multiprocessors);
     const double warps = (double)ci_ceil_div(t.queries, 16) / p.query_blocks.value;
     const double chunks = (double)ci_ceil_div(t.keys, CHUNK / 2) / 2, rounds = ceil(chunks / p.key_warps);
-    const double chunk = (0.08 + 0.0021 * padded_size(t)) * (t.masked ? 1.6 : 1) * (p.query_warps.value > 4 ? 1.08 : 1);
+    const double chunk =
+        (SOFTMAX * ci_clock_slowness(&device) + PRODUCTS * passes * SIZES[size_index(t)] * ci_mma_slowness(&device)) *
+        (t.masked ? 1.6 : 1) * (p.query_warps.value > 4 ? 1.08 : 1);
     const double work = blocks * (warps * chunks * chunk + 0.3 * (p.key_warps - 1));
-    return fmax(fmax(1.5 + 0.65 * rounds + 0.65 * work, 2 + work), ci_roofline(step, 0.75, 0.4));
+    return fmax(fmax(1.5 + 0.65 * rounds + 0.65 * work, 2 + work), ci_roofline(step, 0.75, INFINITY));
 }
 
 void propose(ci_step *step) {
     Params p = {ci_attention_task_of(step->node)};
     const ci_device &device = step->context->device;
-    if (device.arch < 80 || !has_vector_rows(step->node) || ci_max(p.task.size, p.task.value_size) > 128)
-        return ci_decline(step, "it needs sm_80, fp16, and aligned heads of up to 128 elements");
-    for (int variant = 0; variant < CI_COUNT(VARIANTS); variant++) {
-        const ci_launch_shape shape = arrange(p, variant);
+    if ((device.arch < 80 && !multiplies_16_bits(step)) || !has_vector_rows(step->node) ||
+        ci_max(p.task.size, p.task.value_size) > 128)
+        return ci_decline(step, "it needs tensor cores for the type, and aligned heads of up to 128 elements");
+    for (const Variant &variant : VARIANTS) {
+        const ci_launch_shape shape = arrange(step, p, *(Variant *)step->state = variant);
         const bool split_helps = p.task.keys > p.key_warps / 2 * CHUNK && shape.grid.x <= 8u * device.multiprocessors;
         if (shape.shared_bytes <= device.shared_bytes && (p.key_warps == 1 || split_helps))
-            ci_offer(step, variant, estimate(step, p, shape));
+            ci_offer_variant(step, estimate(step, p, shape), "warps %d split %d", variant.query_warps,
+                             variant.key_warps);
     }
 }
 
 cinfer_status run(ci_step *step) {
     Params p = {ci_attention_task_of(step->node)};
-    const ci_launch_shape shape = arrange(p, step->variant);
-    return launch(step, KERNELS[padded_size(p.task) / 32 - 1], shape, p);
+    const ci_launch_shape shape = arrange(step, p, *(Variant *)step->state);
+    return with_type<half, bfloat, tfloat, split_float>(step->node->precision, [&]<class T>() {
+        return with_index<CI_COUNT(SIZES)>(size_index(p.task),
+                                           [&]<int I>() { return launch(step, attend<T, SIZES[I]>, shape, p); });
+    });
 }
 
 } // namespace
 
-extern "C" const ci_impl ci_attention_mma = {"attention_mma", CI_NATIVE, 0, propose, nullptr, run};
+extern "C" const ci_impl ci_attention_mma = {"attention_mma", CI_NATIVE, sizeof(Variant), propose, nullptr, run};

@@ -80,13 +80,13 @@ __global__ void __launch_bounds__(TILE_THREADS, 2) attend(ci_attention_task t) {
     }
 }
 
-void propose(ci_step *step) { ci_offer(step, 0, 20 + ci_roofline(step, 0.2, 0.0105)); }
+void propose(ci_step *step) { ci_offer(step, 20 + ci_plain_roofline(step, 0.2, 0.17)); }
 
 cinfer_status run(ci_step *step) {
     const ci_attention_task task = ci_attention_task_of(step->node);
     ci_launch_shape shape = strided_grid(step, count_tiles(task) * TILE_THREADS, TILE_THREADS);
     shape.shared_bytes = SHARED_BYTES;
-    return launch(step, step->node->tensor.dtype == CI_F16 ? attend<half> : attend<float>, shape, task);
+    return with_any_type(step->node->tensor.dtype, [&]<class T>() { return launch(step, attend<T>, shape, task); });
 }
 
 } // namespace

@@ -1,10 +1,11 @@
-// Fused fp16 attention on Hopper, for heads of up to 64 elements. A persistent block takes items of up to 256 queries
-// of one head, 64 to a warpgroup. One more warpgroup fetches the queries, and streams keys and values through a ring.
+// Fused attention on Hopper, in 16 bits, for heads of up to 64 elements. A persistent block takes items of up to 256
+// queries of one head, 64 to a warpgroup. One more warpgroup fetches the queries, and streams keys and values through a
+// ring.
 #include "attention/softmax.cuh"
 #include "device/tensor_map.h"
-#include "kernels/parts/hopper.cuh"
-#include "kernels/parts/registers.cuh"
-#include "kernels/parts/rota.cuh"
+#include "kernels/parts/ping_pong.cuh"
+#include "kernels/parts/ring.cuh"
+#include "kernels/parts/schedule.cuh"
 
 namespace {
 
@@ -16,9 +17,9 @@ struct Params {
     CUtensorMap query, key, value;
     ci_attention_task task;
     Divisor query_blocks, heads;
-    int items;
+    Schedule items;
+    int groups; // warpgroups that multiply
     bool in_turn;
-    bool backwards, early; // as in a product's Schedule
 };
 
 #if CI_HOPPER
@@ -26,66 +27,64 @@ struct Item {
     int batch, head, first_query;
 
     __device__ Item(const Params &p, uint32_t number, int groups) {
-        number = p.backwards ? p.items - 1 - number : number;
+        number = p.items.tile(number);
         first_query = p.query_blocks.take_remainder(number) * groups * 64;
         head = p.heads.take_remainder(number);
         batch = number;
     }
 };
 
-// The block's shared memory. Queries have two buffers, which laps take in turn; each stage holds keys, then values.
+// After these come a tile of results for each warpgroup, two buffers of queries, and the stages: keys, then values.
+struct Barriers {
+    RingBarriers<STAGES> stages;
+    RingBarriers<2> queries;
+    uint64_t turns[MAX_GROUPS];
+};
+
 struct Shared {
     uint32_t base;
     int groups;
 
-    __device__ uint32_t full(uint32_t turn) const { return base + turn % STAGES * 8; }
-    __device__ uint32_t empty(uint32_t turn) const { return full(turn) + STAGES * 8; }
-    __device__ uint32_t queries_full(uint32_t lap) const { return base + (2 * STAGES + lap % 2) * 8; }
-    __device__ uint32_t queries_empty(uint32_t lap) const { return queries_full(lap) + 2 * 8; }
-    __device__ uint32_t turns() const { return queries_empty(0) + 2 * 8; }
-    __device__ uint32_t queries(uint32_t lap) const {
-        return base + BARRIER_BYTES + (1 + lap % 2) * groups * TILE_BYTES;
-    }
-    __device__ uint32_t stage(uint32_t turn) const { return queries(0) + 2 * (groups + turn % STAGES) * TILE_BYTES; }
+    __device__ uint32_t queries(int buffer) const { return base + BARRIER_BYTES + (1 + buffer) * groups * TILE_BYTES; }
+    __device__ uint32_t stage(int index) const { return queries(2) + 2 * index * TILE_BYTES; }
 };
 
 CI_DEVICE void fetch(const Params &p, const Shared &shared) {
+    Ring ring(shared_as<Barriers>().stages, STAGES), buffers(shared_as<Barriers>().queries, 2);
     prefetch_map(p.query), prefetch_map(p.key), prefetch_map(p.value);
     Item item(p, blockIdx.x, shared.groups);
     wait_for_inputs();
-    for (uint32_t number = blockIdx.x, lap = 0, turn = 0; number < p.items; lap++) {
-        barrier_wait(shared.queries_empty(lap), (lap / 2 & 1) ^ 1);
-        barrier_expect(shared.queries_full(lap), shared.groups * TILE_BYTES);
-        load_box(shared.queries(lap), p.query, shared.queries_full(lap), 0, item.first_query, item.head, item.batch);
-        for (int first_key = 0; first_key < (int)p.task.keys; first_key += CHUNK, turn++) {
-            barrier_wait(shared.empty(turn), (turn / STAGES & 1) ^ 1);
-            barrier_expect(shared.full(turn), 2 * TILE_BYTES);
-            load_box(shared.stage(turn), p.key, shared.full(turn), 0, first_key, item.head, item.batch);
-            load_box(shared.stage(turn) + TILE_BYTES, p.value, shared.full(turn), 0, first_key, item.head, item.batch);
+    for (uint32_t number = blockIdx.x; number < p.items.tiles; buffers.next()) {
+        load_box(shared.queries(buffers.index), p.query, buffers.acquire(shared.groups * TILE_BYTES), 0,
+                 item.first_query, item.head, item.batch);
+        for (int first_key = 0; first_key < (int)p.task.keys; first_key += CHUNK, ring.next()) {
+            const uint32_t full = ring.acquire(2 * TILE_BYTES);
+            load_box(shared.stage(ring.index), p.key, full, 0, first_key, item.head, item.batch);
+            load_box(shared.stage(ring.index) + TILE_BYTES, p.value, full, 0, first_key, item.head, item.batch);
         }
         item = Item(p, number += gridDim.x, shared.groups);
     }
 }
 
 // A warp's 16 rows of results pass through a swizzled tile of its own, so that each lane stores 16 bytes.
+template <class T>
 CI_DEVICE void store(const Params &p, const Item &item, int warp, const RunningSoftmax &softmax,
                      const float (&sums)[SIZE / 2]) {
     const ci_attention_task &t = p.task;
     const int lane = threadIdx.x % 32, first_query = item.first_query + 16 * warp + lane / 8;
     char *tile = shared_memory() + BARRIER_BYTES + warp * 16 * ROW_BYTES;
-    const auto place = [&](int row, int vector) { return tile + row * ROW_BYTES + (vector ^ row % 8) * 16; };
+    const auto place = [&](int row, int vector) { return tile + ci_swizzled(row, vector); };
     const float inverse[] = {inverse_of_total(softmax.total(0)), inverse_of_total(softmax.total(1))};
 #pragma unroll
     for (int k = 0; k < SIZE / 16; k++) {
         uint32_t packed[4];
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            packed[i] = pack_halves(sums[8 * k + 2 * i] * inverse[i % 2], sums[8 * k + 2 * i + 1] * inverse[i % 2]);
+            packed[i] = pack<T>(sums[8 * k + 2 * i] * inverse[i % 2], sums[8 * k + 2 * i + 1] * inverse[i % 2]);
         store_matrices(shared_address(place(lane % 16, 2 * k + lane / 16)), packed);
     }
     __syncwarp();
-    half *output =
-        (half *)t.output.data + ci_heads_offset(&t.output, item.batch, item.head, first_query) + lane % 8 * 8;
+    T *output = (T *)t.output.data + ci_heads_offset(&t.output, item.batch, item.head, first_query) + lane % 8 * 8;
     const int rows = lane % 8 * 8 < (int)t.value_size ? (int)t.queries - first_query : 0;
 #pragma unroll
     for (int row = 0; row < 16; row += 4, output += 4 * t.output.row) {
@@ -96,72 +95,71 @@ CI_DEVICE void store(const Params &p, const Item &item, int warp, const RunningS
     __syncwarp();
 }
 
+template <class T>
 CI_DEVICE void multiply(const Params &p, const Shared &shared, int warp) {
-    const bool leads = threadIdx.x % 32 == 0;
-    Rota rota(shared.turns(), warp / 4, shared.groups, p.in_turn);
+    Ring ring(shared_as<Barriers>().stages, STAGES), buffers(shared_as<Barriers>().queries, 2);
+    const auto previous = [&] { return (ring.index - 1) & (STAGES - 1); };
+    PingPong turns(shared_address(shared_as<Barriers>().turns), warp / 4, shared.groups, p.in_turn);
     wait_for_inputs();
-    if (p.early)
+    if (p.items.early)
         release_next_kernel();
-    for (uint32_t number = blockIdx.x, lap = 0, turn = 0; number < p.items; number += gridDim.x, lap++) {
+    for (uint32_t number = blockIdx.x; number < p.items.tiles; number += gridDim.x, buffers.next()) {
         const Item item(p, number, shared.groups);
-        const uint64_t queries = swizzled_operand(shared.queries(lap) + warp / 4 * TILE_BYTES);
+        const uint64_t queries = swizzled_operand(shared.queries(buffers.index) + warp / 4 * TILE_BYTES);
         RunningSoftmax softmax;
         float sums[SIZE / 2] = {};
         int first_key = 0;
         const auto take = [&]<int N>(Keys<N>) {
-            const uint64_t keys = swizzled_operand(shared.stage(turn)), values = keys + TILE_BYTES / 16;
+            const uint64_t keys = swizzled_operand(shared.stage(ring.index)), values = keys + TILE_BYTES / 16;
             float scores[N / 2];
             uint32_t weights[N / 16][4];
-            barrier_wait(shared.full(turn), turn / STAGES & 1);
+            ring.await();
             wgmma_fence();
 #pragma unroll
             for (int k = 0; k < SIZE / 16; k++)
-                wgmma(scores, queries + 2 * k, keys + 2 * k, k);
+                wgmma<T>(scores, queries + 2 * k, keys + 2 * k, k);
             wgmma_commit();
             if (first_key > 0)
-                rota.pass();
+                turns.pass();
             wgmma_wait<0>(); // also for the last chunk's values
             pin_all(scores), pin_all(sums);
-            if (leads && first_key > 0)
-                barrier_arrive(shared.empty(turn - 1));
-            mask_scores(scores, p.task, item.batch, item.head, item.first_query + 16 * warp, first_key);
-            softmax.weigh(scores, p.task.scale, weights, sums);
+            if (first_key > 0)
+                ring.release(previous());
+            mask_scores<T>(scores, p.task, item.batch, item.head, item.first_query + 16 * warp, first_key);
+            softmax.weigh<T>(scores, p.task.scale, weights[0], sums);
             pin_all(weights), pin_all(sums);
-            rota.take();
+            turns.take();
             wgmma_fence();
 #pragma unroll
             for (int k = 0; k < N / 16; k++)
-                wgmma<true>(sums, weights[k], values + k * ROW_BYTES, 1);
+                wgmma<T, true>(sums, weights[k], values + k * ROW_BYTES, 1);
             wgmma_commit();
-            first_key += N, turn++;
+            first_key += N, ring.next();
         };
 
-        barrier_wait(shared.queries_full(lap), lap / 2 & 1);
+        buffers.await();
         while (first_key + CHUNK / 2 < (int)p.task.keys)
             take(Keys<CHUNK>());
         if (first_key < (int)p.task.keys)
             take(Keys<CHUNK / 2>());
-        rota.pass();
+        turns.pass();
         wgmma_wait<0>();
         pin_all(sums);
-        if (leads)
-            barrier_arrive(shared.empty(turn - 1)), barrier_arrive(shared.queries_empty(lap));
-        store(p, item, warp, softmax, sums);
+        ring.release(previous()), buffers.release(buffers.index);
+        store<T>(p, item, warp, softmax, sums);
     }
 }
 #endif
 
+template <class T>
 __global__ void __launch_bounds__(128 * (MAX_GROUPS + 1), 1) attend(const __grid_constant__ Params p) {
 #if CI_HOPPER
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     const Shared shared = {shared_address(shared_memory()), (int)blockDim.x / 128 - 1};
-    if (threadIdx.x < STAGES)
-        barrier_init(shared.full(threadIdx.x), 1), barrier_init(shared.empty(threadIdx.x), 4 * shared.groups);
-    if (threadIdx.x < 2)
-        barrier_init(shared.queries_full(threadIdx.x), 1),
-            barrier_init(shared.queries_empty(threadIdx.x), 4 * shared.groups);
+    Barriers &barriers = shared_as<Barriers>();
+    Ring::init(barriers.stages, 4 * shared.groups), Ring::init(barriers.queries, 4 * shared.groups);
     if (threadIdx.x < MAX_GROUPS)
-        barrier_init(shared.turns() + 8 * threadIdx.x, 4);
+        barrier_init(shared_address(&barriers.turns[threadIdx.x]), 4);
     barrier_init_fence();
     __syncthreads();
 
@@ -171,12 +169,11 @@ __global__ void __launch_bounds__(128 * (MAX_GROUPS + 1), 1) attend(const __grid
             fetch(p, shared);
     } else {
         grow_registers<112>();
-        multiply(p, shared, warp - 4);
+        multiply<T>(p, shared, warp - 4);
     }
 #endif
 }
 
-// The variant is the number of multiplying warpgroups, plus 10 if they keep to a rota.
 int64_t count_query_blocks(const ci_attention_task &t, int groups) { return ci_ceil_div(t.queries, 64 * groups); }
 
 // A tensor map can't repeat an axis.
@@ -188,25 +185,30 @@ bool repeats(const ci_tensor &tensor) {
 }
 
 void propose(ci_step *step) {
+    Params &p = *(Params *)step->state;
     const ci_node *node = step->node;
     const ci_attention_task t = ci_attention_task_of(node);
-    if (!step->context->device.hopper || !has_vector_rows(node) || ci_max(t.size, t.value_size) > SIZE ||
-        repeats(node->inputs[0]->tensor) || repeats(node->inputs[1]->tensor) || repeats(node->inputs[2]->tensor))
-        return ci_decline(step, "it needs Hopper, fp16, and aligned heads of up to 64 elements");
+    if (!step->context->device.hopper || !multiplies_16_bits(step) || !has_vector_rows(node) ||
+        ci_max(t.size, t.value_size) > SIZE || repeats(node->inputs[0]->tensor) || repeats(node->inputs[1]->tensor) ||
+        repeats(node->inputs[2]->tensor))
+        return ci_decline(step, "it needs Hopper, 16 bits, and aligned heads of up to 64 elements");
     for (int groups = 1; groups <= MAX_GROUPS && 64 * (groups - 1) < t.queries; groups++) {
         const int64_t items = t.batch * t.heads * count_query_blocks(t, groups);
         const double laps = (double)ci_ceil_div(items, step->context->device.multiprocessors);
         const double chunks = (double)ci_ceil_div(t.keys, CHUNK / 2) / 2;
         const double chunk = (0.35 + 0.2 * groups) * (t.masked ? 2 : 1);
-        ci_offer(step, groups, fmax(1.5 + laps * (0.5 + chunks) * chunk, ci_roofline(step, 0.85, 0.6)));
-        if (groups > 1)
-            ci_offer(step, 10 + groups, 1.01 * fmax(1.5 + laps * (0.5 + chunks) * chunk, ci_roofline(step, 0.85, 0.6)));
+        const double cost = fmax(1.5 + laps * (0.5 + chunks) * chunk, ci_roofline(step, 0.85, 0.6));
+        p.groups = groups;
+        for (bool in_turn : {false, true})
+            if (p.in_turn = in_turn; groups > in_turn)
+                ci_offer_variant(step, cost * (in_turn ? 1.01 : 1), "warpgroups %d%s", groups,
+                                 in_turn ? " in turn" : "");
     }
 }
 
-cinfer_status map_heads(CUtensorMap *map, const ci_node *node, int rows) {
-    const ci_tensor &tensor = node->tensor;
-    ci_map_source source = {tensor.data, 4};
+cinfer_status map_heads(CUtensorMap *map, const ci_node *reader, int input, int rows) {
+    const ci_tensor &tensor = reader->inputs[input]->tensor;
+    ci_map_source source = {tensor.data, reader->precision, 4};
     for (int i = 0; i < 4; i++) {
         source.sizes[i] = tensor.shape.dims[3 - i];
         source.strides[i] = source.sizes[i] > 1 ? tensor.strides[3 - i] : SIZE;
@@ -219,23 +221,21 @@ cinfer_status prepare(ci_step *step) {
     Params &p = *(Params *)step->state;
     const ci_node *node = step->node;
     p.task = ci_attention_task_of(node);
-    p.query_blocks = Divisor::of(count_query_blocks(p.task, step->variant % 10));
+    p.query_blocks = Divisor::of(count_query_blocks(p.task, p.groups));
     p.heads = Divisor::of(p.task.heads);
-    p.items = (int)(p.task.batch * p.task.heads * p.query_blocks.value);
-    p.in_turn = step->variant > 10;
-    p.backwards = step->position % 2, p.early = step->cost < 60;
-    CI_TRY(map_heads(&p.query, node->inputs[0], 64 * (step->variant % 10)));
-    CI_TRY(map_heads(&p.key, node->inputs[1], CHUNK));
-    return map_heads(&p.value, node->inputs[2], CHUNK);
+    p.items = Schedule::of(step, p.task.batch * p.task.heads * p.query_blocks.value);
+    CI_TRY(map_heads(&p.query, node, 0, 64 * p.groups));
+    CI_TRY(map_heads(&p.key, node, 1, CHUNK));
+    return map_heads(&p.value, node, 2, CHUNK);
 }
 
 cinfer_status run(ci_step *step) {
     const Params &p = *(Params *)step->state;
-    const unsigned blocks = (unsigned)ci_min(p.items, step->context->device.multiprocessors);
-    const int groups = step->variant % 10,
-              stages = (int)ci_min(STAGES, ci_ceil_div(p.items, blocks) * ci_ceil_div(p.task.keys, CHUNK));
-    return launch(step, attend,
-                  {dim3(blocks), 128 * (groups + 1), BARRIER_BYTES + (3 * groups + 2 * stages) * TILE_BYTES, 0}, p);
+    const dim3 grid = p.items.persistent_grid(step);
+    const int stages = (int)ci_min(STAGES, ci_ceil_div(p.items.tiles, grid.x) * ci_ceil_div(p.task.keys, CHUNK));
+    const ci_launch_shape shape = {grid, 128 * (p.groups + 1),
+                                   BARRIER_BYTES + (3 * p.groups + 2 * stages) * TILE_BYTES};
+    return with_16_bits(step->node->tensor.dtype, [&]<class T>() { return launch(step, attend<T>, shape, p); });
 }
 
 } // namespace

@@ -1,10 +1,10 @@
-// What the fp16 attention kernels share: a warp's running softmax for 16 queries, in the tensor cores' register order.
-// Element i of a lane's scores or sums is in row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i
-// % 2.
+// What the attention kernels on tensor cores share: a warp's running softmax for 16 queries, in the tensor cores'
+// register order. Element i of a lane's scores or sums is in row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2
+// * (lane % 4) + i % 2.
 #pragma once
 
 #include "attention/attention.h"
-#include "kernels/parts/swizzle.cuh"
+#include "kernels/parts/element.cuh"
 
 #include <float.h>
 
@@ -19,17 +19,17 @@ struct Keys {
 // Can a kernel move the rows of the queries, keys, values and output 16 bytes at a time, and count them in ints?
 static inline bool has_vector_rows(const ci_node *node) {
     const ci_attention_task t = ci_attention_task_of(node);
-    const auto aligned = [](const ci_node *n, const ci_heads &h) {
-        return h.column == 1 && (n->offset | h.batch | h.head | h.row) % 8 == 0;
+    const int lanes = ci_dtype_lanes(node->tensor.dtype);
+    const auto aligned = [&](const ci_node *n, const ci_heads &h) {
+        return h.column == 1 && (n->offset | h.batch | h.head | h.row) % lanes == 0;
     };
-    return node->tensor.dtype == CI_F16 && (t.size | t.value_size) % 8 == 0 && t.keys < 1 << 30 &&
-           t.batch * t.heads * t.queries < 1 << 30 &&
+    return (t.size | t.value_size) % lanes == 0 && t.keys < 1 << 30 && t.batch * t.heads * t.queries < 1 << 30 &&
            (!t.masked || (t.scale > 1e-9f && t.keys * t.mask.column < 1 << 30)) && aligned(node->inputs[0], t.query) &&
            aligned(node->inputs[1], t.key) && aligned(node->inputs[2], t.value) && aligned(node, t.output);
 }
 
 // Adds the mask to unscaled scores, and hides the keys that are absent or in the future.
-template <int N>
+template <class T, int N>
 CI_DEVICE void mask_scores(float (&scores)[N], const ci_attention_task &t, int batch, int head, int first_query,
                            int first_key) {
     const int lane = threadIdx.x % 32, keys = (int)t.keys;
@@ -40,7 +40,8 @@ CI_DEVICE void mask_scores(float (&scores)[N], const ci_attention_task &t, int b
         const int query = min(first_query + lane / 4 + 8 * h, (int)t.queries - 1), key = first_key + lane % 4 * 2;
         const int seen = (t.causal ? min(keys, query + 1) : keys) - key;
         if (t.masked) {
-            const half *mask = (const half *)t.mask.data + ci_heads_offset(&t.mask, batch, head, query);
+            const auto *mask = (const std::conditional_t<Element<T>::PAIRED, T, float> *)t.mask.data +
+                               ci_heads_offset(&t.mask, batch, head, query);
             const float unscale = fast_reciprocal(t.scale);
 #pragma unroll
             for (int i = 0; i < N / 2; i++)
@@ -58,10 +59,9 @@ struct RunningSoftmax {
     float largest[2] = {-FLT_MAX, -FLT_MAX}; // scaled, as powers of 2
     float partial[2] = {};                   // this lane's share of each row's total
 
-    // Turns scores into weights, 16 keys to an operand, and fades `sums` to the new largest score.
-    template <int N, int M>
-    __device__ __forceinline__ void weigh(const float (&scores)[N], float scale, uint32_t (&weights)[N / 8][4],
-                                          float (&sums)[M]) {
+    // Turns scores into weights, in their order, and fades `sums` to the new largest score.
+    template <class T, int N, int M>
+    __device__ __forceinline__ void weigh(const float (&scores)[N], float scale, uint32_t *weights, float (&sums)[M]) {
         scale *= 1.44269504f;
 #pragma unroll
         for (int h = 0; h < 2; h++) {
@@ -84,7 +84,7 @@ struct RunningSoftmax {
             const float low = fast_exp2(fmaf(scores[2 * i], scale, -largest[i % 2]));
             const float high = fast_exp2(fmaf(scores[2 * i + 1], scale, -largest[i % 2]));
             partial[i % 2] += low + high;
-            weights[i / 4][i % 4] = pack_halves(low, high);
+            pack_words<T, 2>(weights + i * sizeof(T) / 2, [&](int second) { return second ? high : low; });
         }
     }
 

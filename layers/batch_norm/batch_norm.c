@@ -43,7 +43,7 @@ static cinfer_status fill(const void *argument, void *memory) {
 static cinfer_status prepare(ci_step *step) {
     const ci_node *node = step->node;
     const size_t bytes = 2 * (size_t)shifts_at(node) * sizeof(float);
-    return ci_constant(step, node->layer, "scale and shift", bytes, fill, node, step->state);
+    return ci_constant(step, node, "scale and shift", bytes, fill, node, step->state);
 }
 
 static cinfer_status run(ci_step *step) {

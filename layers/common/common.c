@@ -7,6 +7,11 @@ cinfer_status ci_same_shape(ci_node *node) {
     return CINFER_OK;
 }
 
+ci_score_effect ci_keeps_scores(const void *attrs) {
+    (void)attrs;
+    return CI_KEEPS_SCORES;
+}
+
 cinfer_status ci_need_rank(const ci_node *node, int least) {
     const ci_shape *in = &ci_input_of(node, 0)->shape;
     if (in->rank < least)

@@ -30,6 +30,8 @@ CI_C_BEGIN
 
 /* The shape rule of a layer whose result has its first input's shape. */
 cinfer_status ci_same_shape(ci_node *node);
+/* The score rule of a layer that only moves or mixes its inputs' values. */
+ci_score_effect ci_keeps_scores(const void *attrs);
 /* These check the first input. An image has rank 4 and sides of at most CI_MAX_SIDE. */
 cinfer_status ci_need_rank(const ci_node *node, int least);
 cinfer_status ci_need_image(const ci_node *node);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/walk.h"
-#include "kernels/parts/ptx.cuh"
+#include "kernels/parts/element.cuh"
 
 // The elements in 16 bytes.
 template <class T>

@@ -42,7 +42,7 @@ static void propose(ci_step *step) {
         copied += is_in_place(node, node->inputs[i], start) ? 0 : size;
         start += size;
     }
-    ci_offer(step, 0, ci_roofline(step, 0.8, 1) * (double)copied / (double)node->tensor.shape.dims[axis]);
+    ci_offer(step, ci_roofline(step, 0.8, 1) * (double)copied / (double)node->tensor.shape.dims[axis]);
 }
 
 static cinfer_status run(ci_step *step) {
@@ -71,5 +71,6 @@ const ci_layer_type ci_concat_type = {
     .attrs_size = sizeof(int),
     .shape = shape,
     .joined_axis = joined_axis,
+    .scores = ci_keeps_scores,
     .impls = impls,
 };

@@ -77,7 +77,7 @@ cinfer_status ci_transposed_prepare(ci_step *step) {
     CI_TRY(ci_transposed_describe(step));
     ci_transposed *t = step->state;
     const size_t bytes = (size_t)ci_shape_count(&step->node->weights[0]->shape) * sizeof(float);
-    return ci_constant(step, step->node->layer, "floats by tap", bytes, fill_by_taps, step, &t->weights);
+    return ci_constant(step, step->node, "floats by tap", bytes, fill_by_taps, step, &t->weights);
 }
 
 /* ---------------------------------------------------------------- the definition */

@@ -38,13 +38,14 @@ __global__ void __launch_bounds__(THREADS) transposed_direct(const __grid_consta
     ((T *)t.output.data)[n * to[0] + y * to[2] + x * to[3] + o] = (T)sum;
 }
 
-void propose(ci_step *step) { ci_offer(step, 0, ci_roofline(step, 0.2, 0.002)); }
+void propose(ci_step *step) { ci_offer(step, ci_plain_roofline(step, 0.2, 0.032)); }
 
 cinfer_status run(ci_step *step) {
     const ci_transposed &t = *(const ci_transposed *)step->state;
     const Params p = {t, WideDivisor::of(t.out_channels), WideDivisor::of(t.columns.out), WideDivisor::of(t.rows.out)};
-    return launch(step, t.output.dtype == CI_F32 ? transposed_direct<float> : transposed_direct<half>,
-                  grid_for(ci_shape_count(&t.output.shape), THREADS, THREADS), p);
+    return with_any_type(step->node->tensor.dtype, [&]<class T>() {
+        return launch(step, transposed_direct<T>, grid_for(ci_shape_count(&t.output.shape), THREADS, THREADS), p);
+    });
 }
 
 } // namespace

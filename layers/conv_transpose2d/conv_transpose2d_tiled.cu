@@ -1,4 +1,4 @@
-// An ungrouped transposed convolution as matrix products, on tensor cores in fp16.
+// An ungrouped transposed convolution as matrix products, on tensor cores in 16 bits.
 //
 // Output pixels a whole number of strides apart form a phase, and use the same taps. A block makes 64 channels of 64
 // pixels of one phase, so it never multiplies by the zeros between the spread-out input pixels.
@@ -25,7 +25,8 @@ CI_DEVICE int warp_column() { return threadIdx.x / 32 % 2 * 32; }
 CI_DEVICE int own_row(int i, int half_tile) { return warp_row() + i * 16 + half_tile * 8 + threadIdx.x % 32 / 4; }
 CI_DEVICE int own_column(int j) { return warp_column() + j * 8 + threadIdx.x % 4 * 2; }
 
-CI_DEVICE void multiply(Sums &sums, const half *a, const half *b) {
+template <class T>
+CI_DEVICE void multiply(Sums &sums, const T *a, const T *b) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int k = 0; k < ROW_VECTORS; k++) {
@@ -34,7 +35,7 @@ CI_DEVICE void multiply(Sums &sums, const half *a, const half *b) {
         load_matrices(w, shared_address(b) + (warp_column() + lane) * PITCH + k * 16);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            mma_k8(sums[i / 4][i % 4], x[i / 4 * 2], x[i / 4 * 2 + 1], w[i % 4]);
+            mma_k8<T>(sums[i / 4][i % 4], x[i / 4 * 2], x[i / 4 * 2 + 1], w[i % 4]);
     }
 }
 
@@ -169,15 +170,17 @@ void propose(ci_step *step) {
         return;
     const double filled =
         (double)(weight[0] * weight[1]) / (double)(ci_round_up(weight[0], 32) * ci_round_up(weight[1], TILE));
-    ci_offer(step, 0, ci_roofline(step, 0.5, filled * (output.dtype == CI_F32 ? 0.03 : 0.15)));
+    if (output.dtype == CI_F32)
+        ci_offer(step, ci_plain_roofline(step, 0.5, filled * 0.5));
+    else if (multiplies_16_bits(step))
+        ci_offer(step, ci_roofline(step, 0.5, filled * 0.15));
 }
 
 cinfer_status prepare(ci_step *step) {
     CI_TRY(ci_transposed_describe(step));
     ci_transposed &t = *(ci_transposed *)step->state;
     const size_t bytes = tap_count(t) * padded_out(t) * padded_in(t) * ci_dtype_size(t.input.dtype);
-    return ci_constant(step, step->node->layer, t.input.dtype == CI_F32 ? "tiles of floats" : "tiles of halves", bytes,
-                       fill, step, &t.weights);
+    return ci_constant(step, step->node, "tiles", bytes, fill, step, &t.weights);
 }
 
 cinfer_status run(ci_step *step) {
@@ -192,8 +195,9 @@ cinfer_status run(ci_step *step) {
                       padded_out(t)};
     const int64_t tiles = ci_ceil_div(t.output.shape.dims[0] * p.height.value * p.width.value, TILE);
     const dim3 grid((unsigned)(tiles * p.phases_y.value * p.phases_x.value * p.channel_tiles.value));
-    return launch(step, t.input.dtype == CI_F32 ? transposed_tiled<float> : transposed_tiled<half>,
-                  {grid, THREADS, 2 * TILE * PITCH, 0}, p);
+    return with_any_type(step->node->tensor.dtype, [&]<class T>() {
+        return launch(step, transposed_tiled<T>, {grid, THREADS, 2 * TILE * PITCH}, p);
+    });
 }
 
 } // namespace

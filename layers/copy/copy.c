@@ -1,7 +1,7 @@
 /* The planner puts a copy wherever a tensor must change its strides or element type, and at each port. */
 #include "common/walk.h"
 
-extern const ci_impl ci_copy_cuda;
+extern const ci_impl ci_copy_tiled_cpu, ci_copy_cuda;
 
 typedef struct {
     const ci_tensor *to, *from;
@@ -31,7 +31,7 @@ static cinfer_status run(ci_step *step) {
 }
 
 static const ci_impl plain = {.name = "copy_cpu", .backend = CI_CPU, .run = run};
-static const ci_impl *const impls[] = {&plain, CI_IF_CUDA(&ci_copy_cuda) NULL};
+static const ci_impl *const impls[] = {&plain, &ci_copy_tiled_cpu, CI_IF_CUDA(&ci_copy_cuda) NULL};
 
 const ci_layer_type ci_copy_type = {
     .name = "copy",
@@ -40,5 +40,6 @@ const ci_layer_type ci_copy_type = {
     .max_inputs = 1,
     .shape = ci_same_shape,
     .layout = CI_LAYOUT_FOLLOW,
+    .scores = ci_keeps_scores,
     .impls = impls,
 };

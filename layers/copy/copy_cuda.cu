@@ -39,12 +39,6 @@ __global__ void copy(const __grid_constant__ Params p) {
     }
 }
 
-template <int WIDTH>
-auto kernel_for(ci_dtype to, ci_dtype from) {
-    return to == CI_F32 ? (from == CI_F32 ? copy<float, float, WIDTH> : copy<float, half, WIDTH>)
-                        : (from == CI_F32 ? copy<half, float, WIDTH> : copy<half, half, WIDTH>);
-}
-
 // A port's alignment isn't known ahead, so it moves by single elements.
 bool moves_in_fours(const ci_node *to, const ci_node *from, const ci_walk &walk) {
     bool fits = !to->is_port && !from->is_port && (to->offset | from->offset | walk.dims[0]) % 4 == 0 &&
@@ -67,8 +61,11 @@ cinfer_status run(ci_step *step) {
         p.from_strides[axis] = walk.strides[axis][1] / (axis ? width : 1);
         p.divisors[axis] = Divisor::of(ci_min(p.dims[axis], INT32_MAX));
     }
-    const auto kernel = (width == 4 ? kernel_for<4> : kernel_for<1>)(to->tensor.dtype, from->tensor.dtype);
-    return launch(step, kernel, strided_grid(step, p.items), p);
+    return with_any_type(to->tensor.dtype, [&]<class T>() {
+        return with_any_type(from->tensor.dtype, [&]<class From>() {
+            return launch(step, width == 4 ? copy<T, From, 4> : copy<T, From, 1>, strided_grid(step, p.items), p);
+        });
+    });
 }
 
 } // namespace

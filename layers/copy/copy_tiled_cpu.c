@@ -34,7 +34,7 @@ static void copy_tile(const void *argument, const ci_run *run) {
 static void propose(ci_step *step) {
     const copying c = copying_of(step->node);
     if (c.to->dtype == CI_F32 && c.from->dtype == CI_F32 && c.outer.rank && c.whole.strides[0][1] > 1)
-        ci_offer(step, 0, ci_roofline(step, 0.8, 1));
+        ci_offer(step, ci_roofline(step, 0.8, 1));
 }
 
 static cinfer_status run(ci_step *step) {

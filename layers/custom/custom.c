@@ -24,10 +24,15 @@ static cinfer_status shape(ci_node *node) {
     return ci_shape_from_user(&output, &node->tensor.shape);
 }
 
+static ci_dtype dtype(const ci_node *node, int input) {
+    (void)node, (void)input;
+    return CI_F32;
+}
+
 static void propose(ci_step *step) {
     const ci_custom *custom = step->node->attrs;
     step->uncapturable = !(custom->flags & CINFER_CUSTOM_CAPTURABLE);
-    ci_offer(step, 0, ci_roofline(step, 1, 1));
+    ci_offer(step, ci_roofline(step, 1, 1));
 }
 
 static cinfer_status run(ci_step *step) {
@@ -52,6 +57,7 @@ const ci_layer_type ci_custom_type = {
     .max_inputs = MAX_INPUTS,
     .attrs_size = sizeof(ci_custom),
     .shape = shape,
+    .dtype = dtype,
     .layout = CI_LAYOUT_PACKED,
     .impls = (const ci_impl *const[]){&cpu, &native, NULL},
 };

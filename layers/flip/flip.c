@@ -31,5 +31,6 @@ const ci_layer_type ci_flip_type = {
     .attrs = attrs,
     .attrs_size = sizeof(ci_ints),
     .shape = shape,
+    .scores = ci_keeps_scores,
     .impls = impls,
 };

@@ -64,8 +64,8 @@ cinfer_status ci_layer_norm_affine(ci_step *step, const ci_node *node, const flo
     const int64_t stride = affine_stride(node);
     const ci_shape group = normalized_shape(node);
     const void *memory;
-    CI_TRY(ci_constant(step, node->layer, ci_shape_text(&group).text, 2 * (size_t)stride * sizeof(float), fill_affine,
-                       node, &memory));
+    CI_TRY(ci_constant(step, node, ci_shape_text(&group).text, 2 * (size_t)stride * sizeof(float), fill_affine, node,
+                       &memory));
     *weight = memory;
     *bias = *weight + stride;
     return CINFER_OK;

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(THREADS) normalize(Params p) {
     }
 }
 
-void propose(ci_step *step) { ci_offer(step, 0, 2 + ci_roofline(step, 0.15, 1)); }
+void propose(ci_step *step) { ci_offer(step, 2 + ci_roofline(step, 0.15, 1)); }
 
 cinfer_status prepare(ci_step *step) {
     Params &p = *(Params *)step->state;
@@ -64,7 +64,7 @@ cinfer_status run(ci_step *step) {
     p.output = step->node->tensor.data;
     ci_launch_shape shape = strided_grid(step, p.task.groups * THREADS, THREADS);
     shape.shared_bytes = THREADS / 32 * sizeof(float);
-    return launch(step, step->node->tensor.dtype == CI_F16 ? normalize<half> : normalize<float>, shape, p);
+    return with_any_type(step->node->tensor.dtype, [&]<class T>() { return launch(step, normalize<T>, shape, p); });
 }
 
 } // namespace

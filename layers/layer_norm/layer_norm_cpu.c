@@ -30,7 +30,7 @@ static void normalize(void *argument, int64_t group, int thread) {
     }
 }
 
-static void propose(ci_step *step) { ci_offer(step, 0, ci_roofline(step, 0.02, 1)); }
+static void propose(ci_step *step) { ci_offer(step, ci_roofline(step, 0.02, 1)); }
 
 static cinfer_status run(ci_step *step) {
     ci_parallel(step->context->threads, ci_layer_norm_task_of(step->node).groups, normalize, step->node);

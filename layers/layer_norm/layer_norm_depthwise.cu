@@ -1,4 +1,4 @@
-// A 7x7 depthwise convolution and the layer norm over its channels, as one fp16 kernel from sm_80 on.
+// A 7x7 depthwise convolution and the layer norm over its channels, as one kernel in 16 bits.
 //
 // The convolution is bound by instruction issue. So a thread keeps the weights of two channels in registers and walks
 // down a strip two pixels wide: it converts each input once and uses it for up to 14 products. A block's tile has all
@@ -7,18 +7,16 @@
 #include "layer_norm/layer_norm.h"
 #include "layer_norm/row.cuh"
 
-#include <initializer_list>
-
 namespace {
 
 constexpr int K = 7, WIDTH = 2, SPAN = WIDTH + K - 1, MAX_THREADS = 384;
 constexpr int VECTORS = 3;                          // of a pixel, for each thread that normalises it
 constexpr int DEPTH = 8, ROW_BYTES = SPAN * 128;    // a warp's ring of input rows, each [SPAN][32 pairs of channels]
-constexpr int WEIGHT_VECTORS = (K * K + 2 + 3) / 4; // a pair of channels has its taps as halves, then two float shifts
+constexpr int WEIGHT_VECTORS = (K * K + 2 + 3) / 4; // a pair of channels has its taps in 16 bits, then two float shifts
 
 struct Params {
-    const half *input;
-    half *output;
+    const uint16_t *input;
+    uint16_t *output;
     const uint4 *weights; // [WEIGHT_VECTORS][pairs]
     const float *weight, *bias;
     int64_t input_pitch, output_pitch, row_bytes, half_span_bytes; // the last two are of the input
@@ -35,7 +33,6 @@ struct State {
     ci_launch_shape shape;
 };
 
-#if CI_ARCH >= 80
 // Its input rows are numbered from the top of the first window. Those from `first` to before `end` are walked: all of
 // them for a fixed HEIGHT, else those inside the image.
 template <int HEIGHT>
@@ -75,20 +72,27 @@ struct Feed {
         from += p.row_bytes;
         y++;
     }
+    __device__ __forceinline__ void start(const Params &p, const char *ring) {
+#pragma unroll
+        for (int row = 0; row < DEPTH - 1; row++) {
+            next(p, shared_address(ring) + threadIdx.x % 32 * 16 + row * ROW_BYTES);
+            copy_commit();
+        }
+    }
 };
 
 // Pixels lie in `staged` row by row.
-template <int HEIGHT>
+template <class T, int HEIGHT>
 CI_DEVICE void normalize_tile(const Params &p, const Tile<HEIGHT> &tile, const uint4 *staged, const float *affine) {
     const int lanes = 1 << p.lanes_log2, lane = threadIdx.x & (lanes - 1), vectors = p.pairs.value / 4;
     const int held = (vectors - lane + lanes - 1) >> p.lanes_log2, pixels = tile.height * p.tile_width.value;
-    half *corner = p.output + (((int64_t)tile.image * p.out_h + tile.y) * p.out_w + tile.x) * p.output_pitch;
+    uint16_t *corner = p.output + (((int64_t)tile.image * p.out_h + tile.y) * p.out_w + tile.x) * p.output_pitch;
     for (int first = 0; first >> p.lanes_log2 < pixels; first += blockDim.x) {
         const int pixel = (first + threadIdx.x) >> p.lanes_log2;
         float x[VECTORS][8];
 #pragma unroll
         for (int v = 0; v < VECTORS; v++)
-            widen(x[v], v < held && pixel < pixels ? staged[pixel * vectors + v * lanes + lane] : uint4{});
+            widen<T>(x[v], v < held && pixel < pixels ? staged[pixel * vectors + v * lanes + lane] : uint4{});
         const float scale =
             centre_row(x, held, p.inverse_count, p.eps, [&](float a) { return sum_within_warp(a, lanes); });
 
@@ -98,21 +102,80 @@ CI_DEVICE void normalize_tile(const Params &p, const Tile<HEIGHT> &tile, const u
 #pragma unroll
         for (int v = 0; v < VECTORS; v++)
             if (v < held && pixel < pixels && tile.x + column < p.out_w) {
-                Affine<8> own;
+                Affine<T> own;
                 own.load(affine, affine + 8 * vectors, v * lanes + lane);
                 to[v * lanes] = own.apply(x[v], scale);
             }
     }
 }
-#endif
 
-// A HEIGHT of 0 serves tiles of any height. The others are unrolled, for the sake of latency.
-template <int HEIGHT>
-__global__ void __launch_bounds__(MAX_THREADS, 1) convolve_and_normalize(const __grid_constant__ Params p) {
-#if CI_ARCH >= 80
+// A thread's filters, for its pair of channels.
+struct Filters {
+    float2 taps[K * K], shift;
+
+    template <class T>
+    __device__ __forceinline__ void load(const Params &p, int pair) {
+        Vector<uint32_t, 4> packed[WEIGHT_VECTORS];
+#pragma unroll
+        for (int i = 0; i < WEIGHT_VECTORS; i++)
+            packed[i] = bits_as<Vector<uint32_t, 4>>(p.weights[i * p.pairs.value + pair]);
+        const auto word = [&](int i) { return packed[i / 4].at[i % 4]; };
+        shift = {bits_as<float>(word(K * K)), bits_as<float>(word(K * K + 1))};
+#pragma unroll
+        for (int i = 0; i < K * K; i++) {
+            taps[i] = unpack<T>(word(i));
+            pin(taps[i].x), pin(taps[i].y);
+        }
+    }
+
+    // Takes in input row r, after which sums[j] is output row r - j so far.
+    __device__ __forceinline__ void add_row(float2 (&sums)[K][WIDTH], const float2 (&x)[SPAN]) const {
+#pragma unroll
+        for (int i = 0; i < K * K * WIDTH; i++) {
+            const int j = K - 1 - i / (K * WIDTH), tap = i / WIDTH % K, column = i % WIDTH;
+            const float2 sum = tap ? sums[j][column] : j ? sums[j - 1][column] : shift;
+            const float2 w = taps[j * K + tap], value = x[tap + column];
+            sums[j][column] = {fmaf(value.x, w.x, sum.x), fmaf(value.y, w.y, sum.y)};
+        }
+    }
+};
+
+// Walks down the tile, with the feed DEPTH - 1 rows ahead in the warp's ring. keep(row, sums) gets each output row.
+template <class T, int HEIGHT, class Keep>
+CI_DEVICE void convolve_strip(const Params &p, const Tile<HEIGHT> &tile, const Filters &filters, Feed &feed,
+                              const char *ring, Keep keep) {
     constexpr int RING_MASK = DEPTH * ROW_BYTES - 1;
-    const int lane = threadIdx.x % 32, pairs = p.pairs.value, row_pairs = p.tile_width.value * pairs;
-    char *ring = shared_memory() + threadIdx.x / 32 * DEPTH * ROW_BYTES;
+    const int lane = threadIdx.x % 32;
+    float2 sums[K][WIDTH];
+#pragma unroll
+    for (int i = 0; i < K * WIDTH; i++)
+        sums[i / WIDTH][i % WIDTH] = filters.shift;
+#pragma unroll(HEIGHT ? HEIGHT + K - 1 : 1)
+    for (int r = tile.first, slot = 0; r < tile.end; r++, slot = (slot + ROW_BYTES) & RING_MASK) {
+        copy_wait<DEPTH - 2>();
+        __syncwarp();
+        float2 x[SPAN];
+#pragma unroll
+        for (int i = 0; i < SPAN; i++)
+            x[i] = unpack<T>(((const uint32_t *)(ring + slot))[32 * i + lane]);
+        if (!HEIGHT || r + DEPTH - 1 < tile.end)
+            feed.next(p, shared_address(ring) + lane * 16 + ((slot - ROW_BYTES) & RING_MASK));
+        copy_commit();
+        filters.add_row(sums, x);
+        keep(r - (K - 1), sums[K - 1]);
+    }
+#pragma unroll
+    for (int j = 0; j < K - 1; j++) // windows that end below the image
+        keep(tile.end - 1 - j, sums[j]);
+    copy_wait<0>();
+}
+
+// Shared memory has each warp's ring, the norm's weights and biases, and the tile before its norm.
+// A HEIGHT of 0 serves tiles of any height. The others are unrolled, for the sake of latency.
+template <class T, int HEIGHT>
+__global__ void __launch_bounds__(MAX_THREADS, 1) convolve_and_normalize(const __grid_constant__ Params p) {
+    const int pairs = p.pairs.value, row_pairs = p.tile_width.value * pairs;
+    const char *ring = shared_memory() + threadIdx.x / 32 * DEPTH * ROW_BYTES;
     float *affine = (float *)(shared_memory() + blockDim.x / 32 * DEPTH * ROW_BYTES);
     uint32_t *staged = (uint32_t *)(affine + 4 * pairs);
     uint32_t strip = threadIdx.x;
@@ -120,35 +183,17 @@ __global__ void __launch_bounds__(MAX_THREADS, 1) convolve_and_normalize(const _
     uint32_t *result = staged + strip * WIDTH * pairs + pair;
     const bool has_strip = strip * WIDTH < p.tile_width.value;
 
-    Vector<uint32_t, 4> packed[WEIGHT_VECTORS];
-#pragma unroll
-    for (int i = 0; i < WEIGHT_VECTORS; i++)
-        packed[i] = bits_as<Vector<uint32_t, 4>>(p.weights[i * pairs + pair]);
+    // Before the wait: weights and addresses.
+    Filters filters;
+    filters.load<T>(p, pair);
     if (strip == 0) {
         ((float2 *)affine)[pair] = ((const float2 *)p.weight)[pair];
         ((float2 *)affine)[pairs + pair] = ((const float2 *)p.bias)[pair];
     }
-    const auto word = [&](int i) { return packed[i / 4].at[i % 4]; };
-    const float2 shift = {bits_as<float>(word(K * K)), bits_as<float>(word(K * K + 1))};
-    float2 weights[K * K];
-#pragma unroll
-    for (int i = 0; i < K * K; i++) {
-        weights[i] = unpack_halves(word(i));
-        pin(weights[i].x), pin(weights[i].y);
-    }
-
-    const uint32_t own_part = shared_address(ring) + lane * 16;
     Feed feed(p, Tile<HEIGHT>(p, blockIdx.x));
-    const auto start_feed = [&] {
-#pragma unroll
-        for (int row = 0; row < DEPTH - 1; row++) {
-            feed.next(p, own_part + row * ROW_BYTES);
-            copy_commit();
-        }
-    };
     pin(feed.from);
     wait_for_inputs();
-    start_feed();
+    feed.start(p, ring);
 
     for (int number = blockIdx.x;; number += gridDim.x) {
         const Tile<HEIGHT> tile(p, number);
@@ -156,53 +201,25 @@ __global__ void __launch_bounds__(MAX_THREADS, 1) convolve_and_normalize(const _
         if (is_last)
             release_next_kernel();
 
-        // After input row r, sums[j] is output row r - j so far.
-        float2 sums[K][WIDTH];
-        const auto keep = [&](int r, int j) {
-            if (has_strip && r >= j && r - j < (HEIGHT ? HEIGHT : tile.height))
+        // Convolve, into shared memory.
+        convolve_strip<T>(p, tile, filters, feed, ring, [&](int row, const float2(&sums)[WIDTH]) {
+            if (has_strip && row >= 0 && row < (HEIGHT ? HEIGHT : tile.height))
 #pragma unroll
                 for (int column = 0; column < WIDTH; column++)
-                    result[(r - j) * row_pairs + column * pairs] = pack_halves(sums[j][column].x, sums[j][column].y);
-        };
-#pragma unroll
-        for (int i = 0; i < K * WIDTH; i++)
-            sums[i / WIDTH][i % WIDTH] = shift;
-#pragma unroll(HEIGHT ? HEIGHT + K - 1 : 1)
-        for (int r = tile.first, slot = 0; r < tile.end; r++, slot = (slot + ROW_BYTES) & RING_MASK) {
-            copy_wait<DEPTH - 2>();
-            __syncwarp();
-            float2 x[SPAN];
-#pragma unroll
-            for (int i = 0; i < SPAN; i++)
-                x[i] = unpack_halves(((const uint32_t *)(ring + slot))[32 * i + lane]);
-            if (!HEIGHT || r + DEPTH - 1 < tile.end)
-                feed.next(p, own_part + ((slot - ROW_BYTES) & RING_MASK));
-            copy_commit();
-#pragma unroll
-            for (int i = 0; i < K * K * WIDTH; i++) {
-                const int j = K - 1 - i / (K * WIDTH), tap = i / WIDTH % K, column = i % WIDTH;
-                const float2 sum = tap ? sums[j][column] : j ? sums[j - 1][column] : shift;
-                const float2 w = weights[j * K + tap], value = x[tap + column];
-                sums[j][column] = {fmaf(value.x, w.x, sum.x), fmaf(value.y, w.y, sum.y)};
-            }
-            keep(r, K - 1);
-        }
-#pragma unroll
-        for (int j = 0; j < K - 1; j++) // windows that end below the image
-            keep(tile.end - 1, j);
-
-        copy_wait<0>();
+                    result[row * row_pairs + column * pairs] = pack<T>(sums[column].x, sums[column].y);
+        });
         __syncthreads();
+
+        // Normalise, while the next tile's first rows travel.
         if (!is_last) {
             feed = Feed(p, Tile<HEIGHT>(p, number + gridDim.x));
-            start_feed();
+            feed.start(p, ring);
         }
-        normalize_tile(p, tile, (const uint4 *)staged, affine);
+        normalize_tile<T>(p, tile, (const uint4 *)staged, affine);
         if (is_last)
             break;
         __syncthreads();
     }
-#endif
 }
 
 // Covers the convolution whose pixels, through views, are the rows that this node normalises.
@@ -243,15 +260,15 @@ double arrange(const ci_step *step, State &s, int strips, int height) {
                                 (height > 2 ? 250.0 * fmin(c.in_h, height + (K - 1) * (1 - 1.0 / p.down.value))
                                             : 196.0 * height + 35 * (height + K - 1));
     const double cycles = (double)ci_ceil_div(p.tiles, s.shape.grid.x) * instructions * (busy + 0.6);
-    return fmax(0.9 + cycles / 1580, ci_roofline(step, 0.8, 1) - 0.5);
+    return fmax(0.9 + cycles / 1580 * ci_clock_slowness(&device), ci_roofline(step, 0.8, 1) - 0.5);
 }
 
 void propose(ci_step *step) {
     State &s = *(State *)step->state;
-    if (step->context->device.arch < 80 || step->node->tensor.dtype != CI_F16 || !cover_convolution(step, s.product))
-        return ci_decline(step, "it needs sm_80, fp16, and a 7x7 depthwise convolution before it");
+    if (step->node->tensor.dtype == CI_F32 || !cover_convolution(step, s.product))
+        return ci_decline(step, "it needs 16 bits, and a 7x7 depthwise convolution before it");
 
-    // For each of a few heights, the best width and its double. A variant stands for both numbers.
+    // For each of a few heights, the best width and its double.
     const int out_h = s.product.out_h,
               most = (int)ci_min(2 * MAX_THREADS / s.product.out_channels, ci_ceil_div(s.product.out_w, WIDTH));
     int previous = 0;
@@ -264,7 +281,7 @@ void propose(ci_step *step) {
         for (const int strips : {best, 2 * best}) {
             const double cost = strips <= most ? arrange(step, s, strips, height) : INFINITY;
             if (height > previous && cost < INFINITY)
-                ci_offer(step, 100 * strips + height, cost);
+                ci_offer_variant(step, cost, "%dx%d", height, strips * WIDTH);
         }
         previous = height;
     }
@@ -280,7 +297,7 @@ cinfer_status fill_weights(const void *argument, void *memory) {
         };
         for (int tap = 0; tap < K * K; tap++) {
             const float weight = scale[channel] * ci_weight_at(c.head->weights[0], channel * K * K + tap);
-            ci_from_floats((uint16_t *)word(tap) + channel % 2, CI_F16, &weight, 1);
+            ci_from_floats((uint16_t *)word(tap) + channel % 2, c.head->tensor.dtype, &weight, 1);
         }
         memcpy(word(K * K + channel % 2), shift + channel, sizeof(float));
     }
@@ -292,9 +309,10 @@ cinfer_status prepare(ci_step *step) {
     const ci_product &c = s.product;
     const ci_layer_norm_task t = ci_layer_norm_task_of(step->node);
     Params &p = s.params;
-    p.input = (const half *)c.input.node->tensor.data, p.input_pitch = c.input.pitch;
-    p.output = (half *)step->node->tensor.data, p.output_pitch = t.output_pitch;
-    p.row_bytes = c.in_w * c.input.pitch * sizeof(half), p.half_span_bytes = SPAN / 2 * c.input.pitch * sizeof(half);
+    p.input = (const uint16_t *)c.input.node->tensor.data, p.input_pitch = c.input.pitch;
+    p.output = (uint16_t *)step->node->tensor.data, p.output_pitch = t.output_pitch;
+    p.row_bytes = c.in_w * c.input.pitch * sizeof(uint16_t),
+    p.half_span_bytes = SPAN / 2 * c.input.pitch * sizeof(uint16_t);
     p.in_h = c.in_h, p.in_w = c.in_w, p.out_h = c.out_h, p.out_w = c.out_w;
     p.pad_top = c.pad_top, p.pad_left = c.pad_left;
     p.backwards = step->position % 2;
@@ -309,10 +327,12 @@ cinfer_status prepare(ci_step *step) {
 cinfer_status run(ci_step *step) {
     const State &s = *(State *)step->state;
     const int height = s.params.tile_height;
-    const auto kernel = height == 1   ? convolve_and_normalize<1>
-                        : height == 2 ? convolve_and_normalize<2>
-                                      : convolve_and_normalize<0>;
-    return launch(step, kernel, s.shape, s.params);
+    return with_16_bits(step->node->tensor.dtype, [&]<class T>() {
+        const auto kernel = height == 1   ? convolve_and_normalize<T, 1>
+                            : height == 2 ? convolve_and_normalize<T, 2>
+                                          : convolve_and_normalize<T, 0>;
+        return launch(step, kernel, s.shape, s.params);
+    });
 }
 
 } // namespace

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(MAX_LANES, VECTORS + ADD > 4 ? 1 : 2) normaliz
     const int lanes = 1 << p.lanes_log2, lane = threadIdx.x & (lanes - 1);
     const int held = (p.vectors - lane + lanes - 1) >> p.lanes_log2;
     const int block_rows = blockDim.x >> p.lanes_log2, own_row = threadIdx.x >> p.lanes_log2;
-    Affine<N> affine[VECTORS];
+    Affine<T> affine[VECTORS];
 #pragma unroll
     for (int v = 0; v < VECTORS; v++)
         affine[v].load(p.weight, p.bias, v < held ? v * lanes + lane : 0);
@@ -72,15 +72,15 @@ __global__ void __launch_bounds__(MAX_LANES, VECTORS + ADD > 4 ? 1 : 2) normaliz
         float x[VECTORS][N];
 #pragma unroll
         for (int v = 0; v < VECTORS; v++) {
-            widen(x[v], input[v]);
+            widen<T>(x[v], input[v]);
             if (ADD) {
                 float y[N];
-                widen(y, addend[v]);
+                widen<T>(y, addend[v]);
 #pragma unroll
                 for (int i = 0; i < N; i++)
                     x[v][i] += y[i];
                 if (p.sum.data && v < stored)
-                    at(p.sum, row)[v * lanes] = narrow(x[v]);
+                    at(p.sum, row)[v * lanes] = narrow<T>(x[v]);
             }
         }
         fetch(row + gridDim.x * block_rows);
@@ -135,9 +135,9 @@ void propose(ci_step *step) {
     if (t.rows > 1 || t.groups >= 1 << 30 || lanes_for(vectors, s.each) > MAX_LANES || !vector_pitch(s.input) ||
         !vector_pitch(step->node))
         return ci_decline(step, "it needs one axis of up to 1024 whole vectors of 16 bytes");
-    ci_offer(step, 0, estimate(step));
+    ci_offer(step, estimate(step));
     if (cover_addition(step, s))
-        ci_offer(step, 0, estimate(step));
+        ci_offer(step, estimate(step));
 }
 
 cinfer_status prepare(ci_step *step) {
@@ -177,8 +177,9 @@ cinfer_status run(ci_step *step) {
     const int lanes = 1 << s.params.lanes_log2, threads = lanes > 32 ? lanes : MIN_THREADS;
     const int64_t resident = (int64_t)step->context->device.multiprocessors * (2 * MAX_LANES / threads);
     const unsigned blocks = (unsigned)ci_min(ci_ceil_div(s.params.rows, threads / lanes), resident);
-    const auto kernel = step->node->tensor.dtype == CI_F16 ? kernel_for<half>(s) : kernel_for<float>(s);
-    return launch(step, kernel, {dim3(blocks), threads, MAX_LANES / 32 * sizeof(float), 0}, s.params);
+    return with_any_type(step->node->tensor.dtype, [&]<class T>() {
+        return launch(step, kernel_for<T>(s), {dim3(blocks), threads, MAX_LANES / 32 * sizeof(float)}, s.params);
+    });
 }
 
 } // namespace

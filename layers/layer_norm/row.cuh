@@ -2,7 +2,7 @@
 // Of `lanes` threads, each has vectors number lane, lane + lanes and so on.
 #pragma once
 
-#include "kernels/parts/ptx.cuh"
+#include "kernels/parts/element.cuh"
 
 // The fewest threads, a power of 2, that hold a row of this many vectors.
 static inline int lanes_for(int64_t vectors, int each) {
@@ -37,21 +37,24 @@ CI_DEVICE float centre_row(float (&x)[VECTORS][N], int held, float inverse_count
     return rsqrtf(sum((squares[0] + squares[1]) + (squares[2] + squares[3])) * inverse_count + eps);
 }
 
-CI_DEVICE void widen(float (&x)[4], uint4 stored) { memcpy(x, &stored, sizeof x); }
-CI_DEVICE void widen(float (&x)[8], uint4 stored) {
-    const uint32_t pairs[] = {stored.x, stored.y, stored.z, stored.w};
+template <class T>
+CI_DEVICE void widen(float (&x)[Element<T>::LANES], uint4 stored) {
+    const uint32_t words[] = {stored.x, stored.y, stored.z, stored.w};
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-        x[2 * i] = unpack_halves(pairs[i]).x, x[2 * i + 1] = unpack_halves(pairs[i]).y;
+    for (int i = 0; i < Element<T>::LANES; i++)
+        x[i] = element_of<T>(words, i);
 }
-CI_DEVICE uint4 narrow(const float (&x)[4]) { return bits_as<uint4>(float4{x[0], x[1], x[2], x[3]}); }
-CI_DEVICE uint4 narrow(const float (&x)[8]) {
-    return {pack_halves(x[0], x[1]), pack_halves(x[2], x[3]), pack_halves(x[4], x[5]), pack_halves(x[6], x[7])};
+template <class T>
+CI_DEVICE uint4 narrow(const float (&x)[Element<T>::LANES]) {
+    uint32_t words[4];
+    pack_words<T, Element<T>::LANES>(words, [&](int i) { return x[i]; });
+    return {words[0], words[1], words[2], words[3]};
 }
 
 // The weights and biases of one vector.
-template <int N>
+template <class T>
 struct Affine {
+    static constexpr int N = Element<T>::LANES;
     Vector<float, 4> weight[N / 4], bias[N / 4];
 
     __device__ __forceinline__ void load(const float *weights, const float *biases, int vector) {
@@ -66,6 +69,6 @@ struct Affine {
 #pragma unroll
         for (int i = 0; i < N; i++)
             y[i] = centred[i] * scale * weight[i / 4].at[i % 4] + bias[i / 4].at[i % 4];
-        return narrow(y);
+        return narrow<T>(y);
     }
 };

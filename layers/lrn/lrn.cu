@@ -41,8 +41,9 @@ cinfer_status run(ci_step *step) {
                       out->strides[1],
                       in->data,
                       out->data};
-    return launch(step, out->dtype == CI_F32 ? lrn<float> : lrn<half>,
-                  grid_for(ci_shape_count(&out->shape), THREADS, THREADS), p);
+    return with_any_type(out->dtype, [&]<class T>() {
+        return launch(step, lrn<T>, grid_for(ci_shape_count(&out->shape), THREADS, THREADS), p);
+    });
 }
 
 } // namespace

@@ -17,7 +17,7 @@ static void multiply_row(void *argument, int64_t item, int thread) {
     }
 }
 
-static void propose(ci_step *step) { ci_offer(step, 0, ci_roofline(step, 0.1, 0.01)); }
+static void propose(ci_step *step) { ci_offer(step, ci_roofline(step, 0.1, 0.01)); }
 
 static cinfer_status run(ci_step *step) {
     ci_matmul_task task = ci_matmul_task_of(step->node);

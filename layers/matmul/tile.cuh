@@ -1,7 +1,7 @@
 // A block of 256 threads multiplies 64 rows by 64 columns of matrices that have any strides, in strict fp32.
 #pragma once
 
-#include "kernels/parts/ptx.cuh"
+#include "kernels/parts/element.cuh"
 
 constexpr int TILE = 64, TILE_THREADS = 256, TILE_DEPTH = 32, TILE_PITCH = TILE + 4;
 constexpr int TILE_SHARED_BYTES = 2 * TILE_DEPTH * TILE_PITCH * sizeof(float);

@@ -55,5 +55,5 @@ cinfer_status launch_pad(ci_step *step, const ci_padding &p) {
 } // namespace
 
 cinfer_status ci_pad_on_gpu(ci_step *step, const ci_padding *padding) {
-    return step->node->tensor.dtype == CI_F32 ? launch_pad<float>(step, *padding) : launch_pad<half>(step, *padding);
+    return with_any_type(step->node->tensor.dtype, [&]<class T>() { return launch_pad<T>(step, *padding); });
 }

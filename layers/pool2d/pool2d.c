@@ -139,7 +139,7 @@ static void pool_row(void *argument, int64_t item, int thread) {
     }
 }
 
-static void propose(ci_step *step) { ci_offer(step, 0, ci_roofline(step, 0.05, 1)); }
+static void propose(ci_step *step) { ci_offer(step, ci_roofline(step, 0.05, 1)); }
 
 static cinfer_status run(ci_step *step) {
     const ci_node *node = step->node;
@@ -162,5 +162,6 @@ const ci_layer_type ci_pool2d_type = {
     .attrs_size = sizeof(ci_pool2d),
     .shape = shape,
     .layout = CI_LAYOUT_IMAGE,
+    .scores = ci_keeps_scores,
     .impls = impls,
 };

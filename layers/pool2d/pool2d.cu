@@ -15,12 +15,13 @@ CI_DEVICE void keep_larger(Vector<float, 4> &largest, const Vector<float, 4> &x)
         largest.at[i] = ci_larger(largest.at[i], x.at[i]);
 }
 
-CI_DEVICE void keep_larger(Vector<half, 8> &largest, const Vector<half, 8> &x) {
-    auto pairs = bits_as<Vector<half2, 4>>(largest);
+template <class T>
+CI_DEVICE void keep_larger(Vector<T, 8> &largest, const Vector<T, 8> &x) {
+    auto pairs = bits_as<Vector<uint32_t, 4>>(largest);
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        pairs.at[i] = __hmax2_nan(pairs.at[i], bits_as<Vector<half2, 4>>(x).at[i]);
-    largest = bits_as<Vector<half, 8>>(pairs);
+        pairs.at[i] = larger_pairs<T>(pairs.at[i], bits_as<Vector<uint32_t, 4>>(x).at[i]);
+    largest = bits_as<Vector<T, 8>>(pairs);
 }
 
 // A window is read in tiles of 3x3 taps whose loads are all in flight together, so the usual ones cost one round trip.
@@ -85,14 +86,14 @@ auto kernel_for(const ci_node *node) {
 void propose(ci_step *step) {
     const int64_t tiles =
         ci_ceil_div(ci_pool2d_window(step->node, 0).kernel, 3) * ci_ceil_div(ci_pool2d_window(step->node, 1).kernel, 3);
-    ci_offer(step, 0, ci_roofline(step, 0.8, 1) + 0.6 * (double)(tiles - 1));
+    ci_offer(step, ci_roofline(step, 0.8, 1) + 0.6 * (double)(tiles - 1));
 }
 
 cinfer_status run(ci_step *step) {
     const ci_node *node = step->node;
     const Params p = {Images::of(node), ci_pool2d_window(node, 0), ci_pool2d_window(node, 1)};
-    const auto kernel = node->tensor.dtype == CI_F32 ? kernel_for<float>(node) : kernel_for<half>(node);
-    return launch(step, kernel, p.images.grid(), p);
+    return with_any_type(step->node->tensor.dtype,
+                         [&]<class T>() { return launch(step, kernel_for<T>(node), p.images.grid(), p); });
 }
 
 ci_reduction global_job(const ci_node *node) {
@@ -104,7 +105,7 @@ void propose_global(ci_step *step) {
         return;
     const ci_reduction job = global_job(step->node);
     step->scratch_bytes = ci_reduction_scratch(step, &job);
-    ci_offer(step, 0, ci_roofline(step, 0.8, 1) + 0.1);
+    ci_offer(step, ci_roofline(step, 0.8, 1) + 0.1);
 }
 
 cinfer_status run_global(ci_step *step) {

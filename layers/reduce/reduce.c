@@ -62,7 +62,7 @@ static void propose(ci_step *step) {
     ci_tensor output;
     const ci_reduction job = job_of(step->node, &output);
     step->scratch_bytes = ci_reduction_scratch(step, &job);
-    ci_offer(step, 0, ci_roofline(step, 0.8, 1));
+    ci_offer(step, ci_roofline(step, 0.8, 1));
 }
 
 static cinfer_status run(ci_step *step) {

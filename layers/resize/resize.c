@@ -155,6 +155,19 @@ static ci_resize_taps taps_at(const resize *r, int64_t in, double source) {
     return taps;
 }
 
+bool ci_resize_repeats(const ci_node *node, int times) {
+    bool repeats = tap_count(node->attrs) == 1;
+    for (int axis = 0; repeats && axis < 2; axis++) {
+        const int64_t in = ci_input_of(node, 0)->shape.dims[2 + axis], out = node->tensor.shape.dims[2 + axis];
+        repeats = out == in * times;
+        for (int64_t i = 0; repeats && i < out; i++)
+            repeats =
+                taps_at(node->attrs, in, source_of(node->attrs, axis, (float)in, (float)out, (float)i)).index[0] ==
+                i / times;
+    }
+    return repeats;
+}
+
 /* The rows' taps, and then the columns'. */
 static cinfer_status fill_tables(const void *argument, void *memory) {
     const ci_node *node = argument;
@@ -171,11 +184,10 @@ static cinfer_status prepare(ci_step *step) {
     const ci_node *node = step->node;
     const int64_t *in = ci_input_of(node, 0)->shape.dims, *out = node->tensor.shape.dims;
     char tag[96];
-    snprintf(tag, sizeof tag, "taps %dx%d to %dx%d, %" PRIx64, (int)in[2], (int)in[3], (int)out[2], (int)out[3],
-             ci_hash(CI_HASH_SEED, node->attrs, sizeof(resize)));
+    snprintf(tag, sizeof tag, "taps %dx%d to %dx%d", (int)in[2], (int)in[3], (int)out[2], (int)out[3]);
     const void *tables;
-    CI_TRY(ci_constant(step, node->layer, tag, (size_t)(out[2] + out[3]) * sizeof(ci_resize_taps), fill_tables, node,
-                       &tables));
+    CI_TRY(
+        ci_constant(step, node, tag, (size_t)(out[2] + out[3]) * sizeof(ci_resize_taps), fill_tables, node, &tables));
     *(ci_resizing *)step->state =
         (ci_resizing){tap_count(node->attrs), tables, (const ci_resize_taps *)tables + out[2]};
     return CINFER_OK;
@@ -223,5 +235,6 @@ const ci_layer_type ci_resize_type = {
     .attrs_size = sizeof(resize),
     .shape = shape,
     .layout = CI_LAYOUT_IMAGE,
+    .scores = ci_keeps_scores,
     .impls = impls,
 };

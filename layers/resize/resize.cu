@@ -39,7 +39,6 @@ auto kernel_for(int taps) {
 
 cinfer_status ci_resize_on_gpu(ci_step *step, const ci_resizing *resizing) {
     const Params p = {Images::of(step->node), *resizing};
-    const bool single = step->node->tensor.dtype == CI_F32;
-    return launch(step, single ? kernel_for<float>(resizing->taps) : kernel_for<half>(resizing->taps), p.images.grid(),
-                  p);
+    return with_any_type(step->node->tensor.dtype,
+                         [&]<class T>() { return launch(step, kernel_for<T>(resizing->taps), p.images.grid(), p); });
 }

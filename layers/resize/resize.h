@@ -17,4 +17,7 @@ typedef struct {
 
 cinfer_status ci_resize_on_gpu(ci_step *step, const ci_resizing *resizing);
 
+/* Does this resize layer only repeat each pixel `times` times along both axes? */
+bool ci_resize_repeats(const ci_node *node, int times);
+
 CI_C_END

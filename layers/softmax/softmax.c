@@ -45,6 +45,10 @@ static cinfer_status run(ci_step *step) {
     return CINFER_OK;
 }
 
+static ci_score_effect scores(const void *softmax) {
+    return ((const ci_softmax *)softmax)->log ? CI_CHANGES_SCORES : CI_MAKES_SOFTMAX;
+}
+
 static const ci_impl plain = {.name = "softmax_cpu", .backend = CI_CPU, .run = run};
 static const ci_impl *const impls[] = {&plain, &ci_softmax_vector,
                                        CI_IF_CUDA(&ci_softmax_cuda, &ci_softmax_cudnn) NULL};
@@ -57,5 +61,6 @@ const ci_layer_type ci_softmax_type = {
     .attrs = attrs,
     .attrs_size = sizeof(ci_softmax),
     .shape = shape,
+    .scores = scores,
     .impls = impls,
 };

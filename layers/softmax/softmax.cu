@@ -63,8 +63,8 @@ cinfer_status run(ci_step *step) {
     const ci_tensor *const tensors[CI_MAX_WALKED] = {ci_input_of(node, 0), &node->tensor};
     const Params p = {Lines::of(step, tensors, 2, 1u << ci_axis_of(node, attrs->axis), 1), attrs->log, tensors[0]->data,
                       tensors[1]->data};
-    const auto kernel = node->tensor.dtype == CI_F32 ? kernel_for<float>(p.lines) : kernel_for<half>(p.lines);
-    return launch(step, kernel, p.lines.grid(1), p);
+    return with_any_type(node->tensor.dtype,
+                         [&]<class T>() { return launch(step, kernel_for<T>(p.lines), p.lines.grid(1), p); });
 }
 
 } // namespace

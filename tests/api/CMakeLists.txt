@@ -33,7 +33,7 @@ if(NOT CINFER_SANITIZE AND NOT CINFER_EMULATOR)
 endif()
 if(CINFER_WITH_CUDA)
   add_api_test(device cuda)
-  target_link_libraries(api_device PRIVATE CUDA::cudart_static)
+  target_link_libraries(api_device PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()
 
 find_program(LOCALEDEF localedef)

@@ -1,7 +1,10 @@
 /* The caller's own CUDA buffers and streams, and the GPU's memory. */
 #include "support.h"
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <time.h>
@@ -119,6 +122,74 @@ TEST(a_prepared_run_can_join_the_callers_graph) {
     assert_cuda(cudaGraphExecDestroy(launcher));
     assert_cuda(cudaGraphDestroy(graph));
     cinfer_net_free(net);
+}
+
+/* Makes a net, gives it two shapes and frees it. */
+static void *live_briefly(void *succeeded) {
+    cinfer_net *net = tiny_net();
+    cinfer_tensor input = tiny_input(NULL, 1), output = {.memory = CINFER_DEVICE};
+    input.memory = CINFER_DEVICE;
+    *(bool *)succeeded = !cinfer_net_prepare(net, &input, 1, &output, 1);
+    input.shape[0] = 64;
+    *(bool *)succeeded &= !cinfer_net_prepare(net, &input, 1, &output, 1);
+    cinfer_net_free(net);
+    return NULL;
+}
+
+TEST(a_new_shape_or_a_freed_net_waits_for_no_other_work) {
+    bool succeeded;
+    live_briefly(&succeeded); /* the driver may wait while it loads kernels */
+    for (int i = 0; i < 2; i++) {
+        hold(i ? cudaStreamLegacy : stream);
+        live_briefly(&succeeded);
+        gate_open = true;
+        assert_cuda(cudaDeviceSynchronize());
+        assert_true(succeeded);
+        assert_false(gate_gave_up);
+    }
+}
+
+TEST(a_freed_net_waits_for_its_own_run) {
+    cinfer_net *net = warm_net();
+    hold(stream);
+    assert_ok(run_on_device(net, 2, false));
+    cinfer_net_free(net);
+    assert_true(gate_gave_up);
+    assert_int_equal(count_answers(cudaStreamLegacy), 1);
+}
+
+TEST(another_threads_capture_survives) {
+    bool succeeded = false;
+    pthread_t other;
+    cudaGraph_t graph;
+    assert_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    assert_cuda(cudaMemsetAsync(outputs, 0, 4, stream));
+    assert_int_equal(pthread_create(&other, NULL, live_briefly, &succeeded), 0);
+    assert_int_equal(pthread_join(other, NULL), 0);
+    assert_cuda(cudaStreamEndCapture(stream, &graph));
+    assert_cuda(cudaGraphDestroy(graph));
+    assert_true(succeeded);
+}
+
+#define DRIVER(name) ((__typeof__(name) *)dlsym(dlopen("libcuda.so.1", RTLD_NOW), #name))
+
+TEST(the_callers_context_is_left_as_it_was) {
+    CUcontext usual, own, after;
+    CUresult (*create)(CUcontext *, unsigned, CUdevice) = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxCreate_v2");
+    assert_int_equal(DRIVER(cuCtxGetCurrent)(&usual), 0);
+    assert_int_equal(create(&own, 0, 0), 0);
+    for (int i = 0; i < 2; i++) {
+        assert_int_equal(DRIVER(cuCtxSetCurrent)(i ? NULL : own), 0);
+        while (i && !DRIVER(cuCtxPopCurrent_v2)(&after)) {
+        }
+        cinfer_net *net = tiny_net();
+        assert_true(answers_rightly(net, 0, 2));
+        cinfer_net_free(net);
+        assert_int_equal(DRIVER(cuCtxGetCurrent)(&after), 0);
+        assert_ptr_equal(after, i ? NULL : own);
+    }
+    assert_int_equal(DRIVER(cuCtxDestroy_v2)(own), 0);
+    assert_int_equal(DRIVER(cuCtxSetCurrent)(usual), 0);
 }
 
 /* Moves each element one place towards the front, which shows the order in which they lie. */
@@ -253,6 +324,10 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_blocking_call_adds_at_most_15_microseconds),
         cmocka_unit_test(all_work_is_on_the_callers_stream),
         cmocka_unit_test(a_prepared_run_can_join_the_callers_graph),
+        cmocka_unit_test(a_new_shape_or_a_freed_net_waits_for_no_other_work),
+        cmocka_unit_test(a_freed_net_waits_for_its_own_run),
+        cmocka_unit_test(another_threads_capture_survives),
+        cmocka_unit_test(the_callers_context_is_left_as_it_was),
         cmocka_unit_test(a_custom_layer_is_called_on_every_run_unless_it_can_be_captured),
         cmocka_unit_test(a_hundred_rounds_leave_device_memory_level),
         cmocka_unit_test(exhausted_memory_is_an_error_that_passes),

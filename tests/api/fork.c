@@ -1,6 +1,8 @@
 /* A forked child may use the CPU, even through its parent's net. The GPU gives it an error. Nothing hangs. */
 #include "support.h"
 
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/wait.h>
@@ -49,8 +51,45 @@ TEST(use_after_fork) {
     cinfer_model_free(model);
 }
 
+static atomic_bool stopping;
+
+/* New shapes keep it in the planner, where it shares locks with the net's clones. */
+static void *keep_planning(void *net) {
+    bool right = true;
+    for (int round = 0; right && !stopping; round++)
+        right = answers_rightly(net, round, 1 + round % 40);
+    return right ? net : NULL;
+}
+
+TEST(fork_while_another_thread_runs) {
+    cinfer_net *net = tiny_net(), *clone;
+    pthread_t runner;
+    void *right;
+    assert_ok(cinfer_net_clone(net, &clone));
+    assert_int_equal(pthread_create(&runner, NULL, keep_planning, clone), 0);
+    int outcome = 0;
+    for (int round = 0; round < (on_gpu() ? 10 : 200) && !outcome; round++) {
+        const pid_t child = fork();
+        if (!child) {
+            bool served;
+            alarm(20);
+            const cinfer_status status = run_patterns(net, 1, 3, &served);
+            cinfer_net_free(net);
+            _exit(on_gpu() ? !refused_for_fork(status) : !served);
+        }
+        assert_int_equal(waitpid(child, &outcome, 0), child);
+    }
+    stopping = true;
+    assert_int_equal(pthread_join(runner, &right), 0);
+    assert_int_equal(outcome, 0);
+    assert_non_null(right);
+    cinfer_net_free(clone);
+    cinfer_net_free(net);
+}
+
 int main(int argc, char **argv) {
     take_device(argc, argv);
-    const struct CMUnitTest tests[] = {cmocka_unit_test(use_after_fork)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(use_after_fork),
+                                       cmocka_unit_test(fork_while_another_thread_runs)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -55,9 +55,10 @@ void start_transfer(Barrier &barrier, std::function<int()> transfer) {
 constexpr uint32_t MAP_MARK = 0x70616d74;
 using Position = std::array<int, 4>;
 
+// Along the innermost axis it counts in halves, of which an element has `width`.
 struct Map {
     uint32_t mark;
-    int8_t rank, im2col;
+    int8_t rank, im2col, width, rounds;
     int16_t swizzle, box[4], lower[2], upper[2], step[2];
     half *data;
     int64_t sizes[4], strides[4];
@@ -74,9 +75,14 @@ void encode(CUtensorMap *encoded, Map map, const ci_map_source *source) {
     map.mark = MAP_MARK;
     map.rank = source->rank;
     map.data = (half *)source->data;
+    map.width = ci_dtype_size(ci_precision_dtypes[source->precision]) / 2;
+    map.rounds = source->precision == CI_TF32;
+    map.box[0] *= map.im2col ? 1 : map.width;
+    REQUIRE(map.swizzle ? 2 * map.box[0] == map.swizzle : map.box[0] % 8 == 0,
+            "a box has rows of %d bytes and a swizzle of %d", 2 * map.box[0], map.swizzle);
     for (int axis = 0; axis < 4; axis++) {
-        const int64_t size = axis < map.rank ? source->sizes[axis] : 1;
-        const int64_t stride = axis && axis < map.rank ? source->strides[axis] : 0;
+        const int64_t size = axis < map.rank ? source->sizes[axis] * (axis ? 1 : map.width) : 1;
+        const int64_t stride = axis && axis < map.rank ? source->strides[axis] * map.width : 0;
         REQUIRE(size >= 1 && size <= 1ll << 32, "a tensor map's axis %d has size %ld", axis, size);
         REQUIRE(stride >= 0 && stride % 8 == 0 && stride < 1ll << 39, "a tensor map's axis %d has stride %ld", axis,
                 stride);
@@ -99,7 +105,8 @@ struct Transfer {
         memcpy(&map, &encoded, sizeof map);
         REQUIRE(map.mark == MAP_MARK, "the tensor map was never made");
         REQUIRE(map.rank == rank && map.im2col == im2col, "the tensor map's rank or kind doesn't suit the instruction");
-        REQUIRE(start[0] % 8 == 0, "a box starts at element %d of a row, which is not on 16 bytes", start[0]);
+        this->start[0] *= map.width;
+        REQUIRE(this->start[0] % 8 == 0, "a box starts at element %d of a row, which is not on 16 bytes", start[0]);
         shared_bytes(shared, map.bytes(), 128);
     }
 
@@ -138,7 +145,11 @@ struct Transfer {
     void load(uint32_t barrier, Site site) const {
         for_each_unit([](char *unit, half *, int) { memset(unit, POISON, 16); });
         start_transfer(barrier_at(barrier, site), [*this] {
-            for_each_unit([](char *unit, half *global, int bytes) { memcpy(memset(unit, 0, 16), global, bytes); });
+            for_each_unit([&](char *unit, half *global, int bytes) {
+                uint32_t *words = (uint32_t *)memcpy(memset(unit, 0, 16), global, bytes);
+                for (int i = 0; map.rounds && i < 4; i++)
+                    words[i] = round_to_tf32(words[i]);
+            });
             return map.bytes();
         });
     }
@@ -161,8 +172,7 @@ cinfer_status ci_map_boxes(CUtensorMap *encoded, const ci_map_source *source, co
         REQUIRE(box[axis] >= 1 && box[axis] <= 256, "a box's axis %d has size %d", axis, box[axis]);
         map.box[axis] = box[axis];
     }
-    REQUIRE(swizzle ? 2 * box[0] == swizzle && (swizzle == 32 || swizzle == 64 || swizzle == 128) : box[0] % 8 == 0,
-            "a box has rows of %d bytes and a swizzle of %d", 2 * box[0], swizzle);
+    REQUIRE(!swizzle || swizzle == 32 || swizzle == 64 || swizzle == 128, "a swizzle of %d", swizzle);
     encode(encoded, map, source);
     return CINFER_OK;
 }

@@ -69,7 +69,7 @@ cinfer_status emulator::enqueue(ci_step *step, Call call, const void *kernel, ci
     REQUIRE(shape.threads >= 1 && shape.threads <= 1024, "%s has %d threads a block", name, shape.threads);
     REQUIRE(shape.shared_bytes >= 0 && shape.shared_bytes <= device.shared_bytes, "%s wants %d bytes of shared memory",
             name, shape.shared_bytes);
-    REQUIRE(shape.cluster <= 1 || (device.hopper && shape.cluster <= 8 && grid.x % shape.cluster == 0),
+    REQUIRE(shape.cluster <= 1 || (shape.cluster <= device.most_cluster && grid.x % shape.cluster == 0),
             "%s has clusters of %d in a grid of %u", name, shape.cluster, grid.x);
     const auto kept = std::make_shared<Params>();
     memcpy(kept->bytes, params, bytes);
@@ -86,9 +86,7 @@ cinfer_status ci_gpu_open(int index, ci_device *device) {
     if (index != 0)
         return ci_fail(CINFER_ERROR_DEVICE, "there is no GPU %d: the emulator has one", index);
     const int capability = setting("CINFER_EMULATOR_CAPABILITY", CI_ARCH);
-    *device = {.index = 0,
-               .name = {},
-               .capability = capability,
+    *device = {.capability = capability,
                .arch = capability,
                .hopper = capability == 90,
                .multiprocessors = setting("CINFER_EMULATOR_MULTIPROCESSORS", 4),
@@ -96,8 +94,15 @@ cinfer_status ci_gpu_open(int index, ci_device *device) {
                                 : capability == 75 ? 64
                                                    : 99) *
                                1024,
-               .memory_bytes = (size_t)4 << 30};
+               .multiprocessor_shared_bytes = (capability == 90   ? 228
+                                               : capability == 75 ? 64
+                                                                  : 100) *
+                                              1024,
+               .most_cluster = capability == 90 ? setting("CINFER_EMULATOR_CLUSTER", 8) : 1,
+               .memory_bytes = (size_t)4 << 30,
+               .l2_bytes = (size_t)50 << 20};
     strcpy(device->name, "emulated GPU");
+    ci_derive_rates(device, 1980, 25400. * device->multiprocessors); // each like an H100's
     return CINFER_OK;
 }
 
@@ -106,7 +111,7 @@ cinfer_status ci_gpu_enter(const ci_device *, int *previous) {
     return CINFER_OK;
 }
 
-void ci_gpu_leave(const ci_device *, int) {}
+void ci_gpu_leave(int) {}
 
 // Memory starts poisoned, between pages that fault, and ends as close to them as its alignment allows.
 cinfer_status ci_gpu_alloc(size_t bytes, void **memory) {
@@ -164,7 +169,11 @@ cinfer_status ci_gpu_wait(void *stream) {
     return CINFER_OK;
 }
 
-cinfer_status ci_gpu_wait_all() { return CINFER_OK; }
+cinfer_status ci_gpu_mark(void **, void *) { return CINFER_OK; }
+
+cinfer_status ci_gpu_wait_for_mark(void *) { return CINFER_OK; }
+
+void ci_gpu_mark_free(void *) {}
 
 cinfer_status ci_gpu_capture(ci_context *context, ci_work enqueue, void *argument, ci_gpu_graph **graph) {
     const std::lock_guard lock(device_lock);
@@ -212,3 +221,5 @@ void ci_gpu_range_begin(const char *) {}
 void ci_gpu_range_end() {}
 
 uint64_t ci_gpu_versions() { return 0; }
+
+uint64_t ci_vendor_versions() { return 0; }

@@ -40,6 +40,7 @@ struct Copy {
 };
 
 struct Wgmma {
+    ci_precision type;
     float *d;
     int n;
     bool a_in_registers, b_transposed, add;

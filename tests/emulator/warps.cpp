@@ -56,15 +56,25 @@ void move_matrices(const uint32_t *registers, uint32_t address, Site site) {
 
 // ---------------------------------------------------------------- products
 
+// Eight values from 16 bytes. A float counts as two, so that all types fill 16 places along k: itself, cut to tf32,
+// and a zero.
+__m256 widen(ci_precision type, const void *stored) {
+    const __m128i bits = _mm_loadu_si128((const __m128i *)stored);
+    if (type == CI_FP16)
+        return _mm256_cvtph_ps(bits);
+    return _mm256_castsi256_ps(type == CI_BFP16 ? _mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16)
+                                                : _mm256_cvtepu32_epi64(_mm_and_si128(bits, _mm_set1_epi32(~0x1fff))));
+}
+
 // A warp's share of a product: 16 rows of a, and 8 columns of b at a time.
 struct Operands {
     alignas(32) float a[16][16]; // [row][k]
     alignas(32) float b[16][8];  // [k][column]
 
-    void take_a(int lane, const uint32_t registers[4]) {
+    void take_a(ci_precision type, int lane, const uint32_t registers[4]) {
+        const __m256 values = widen(type, registers);
         for (int i = 0; i < 4; i++)
-            *(float2 *)&a[lane / 4 + i % 2 * 8][lane % 4 * 2 + i / 2 * 8] =
-                __half22float2(__builtin_bit_cast(half2, registers[i]));
+            *(float2 *)&a[lane / 4 + i % 2 * 8][lane % 4 * 2 + i / 2 * 8] = {values[2 * i], values[2 * i + 1]};
     }
 
     // Each lane holds two adjacent columns of rows lane / 4 and lane / 4 + 8, from sums[lane][first] on.
@@ -86,8 +96,9 @@ struct Operands {
 };
 
 struct Mma {
+    ci_precision type;
     float *c;
-    uint32_t a[4], b[2];
+    uint32_t a[4], b[4]; // b has two
 };
 
 void multiply_registers(void *const operands[32]) {
@@ -96,9 +107,10 @@ void multiply_registers(void *const operands[32]) {
     for (int lane = 0; lane < 32; lane++) {
         const Mma &own = of_lane<Mma>(operands, lane);
         sums[lane] = own.c;
-        product.take_a(lane, own.a);
+        product.take_a(own.type, lane, own.a);
+        const __m256 b = widen(own.type, own.b);
         for (int i = 0; i < 4; i++)
-            product.b[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = ((const half *)own.b)[i];
+            product.b[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = b[i];
     }
     product.multiply(sums, 0, true);
 }
@@ -107,15 +119,14 @@ void multiply_registers(void *const operands[32]) {
 struct Descriptor {
     uint32_t start, leading, stride;
     int swizzle;
+    ci_precision type;
 
-    explicit Descriptor(uint64_t bits)
+    Descriptor(uint64_t bits, ci_precision type)
         : start((bits & 0x3FFF) << 4), leading((bits >> 16 & 0x3FFF) << 4), stride((bits >> 32 & 0x3FFF) << 4),
-          swizzle(bits >> 62 ? 256 >> (bits >> 62) : 0) {
+          swizzle(bits >> 62 ? 256 >> (bits >> 62) : 0), type(type) {
         REQUIRE(!(bits & 0x3FFFC000C000C000), "descriptor %#lx has a base offset or a reserved bit", bits);
     }
-    __m256 load(uint32_t offset) const {
-        return _mm256_cvtph_ps(*(const __m128i *)shared_bytes(swizzled(start + offset, swizzle), 16, 16));
-    }
+    __m256 load(uint32_t offset) const { return widen(type, shared_bytes(swizzled(start + offset, swizzle), 16, 16)); }
     // Eight values from k on.
     __m256 along_k(int index, int k) const {
         return load(index / 8 * stride + (swizzle ? index % 8 * swizzle + 2 * k : index % 8 * 16 + k / 8 * leading));
@@ -139,12 +150,12 @@ void finish_wgmma(const Wgmma *const lanes[32]) {
                 "lanes 0 and %d disagree on a wgmma's operands", lane);
         sums[lane] = own.d;
         if (own.a_in_registers)
-            product.take_a(lane, own.a_registers);
+            product.take_a(own.type, lane, own.a_registers);
         else
             _mm256_store_ps(&product.a[lane / 2][lane % 2 * 8],
-                            Descriptor(own.a).along_k(self->number / 32 % 4 * 16 + lane / 2, lane % 2 * 8));
+                            Descriptor(own.a, own.type).along_k(self->number / 32 % 4 * 16 + lane / 2, lane % 2 * 8));
     }
-    const Descriptor b(first.b);
+    const Descriptor b(first.b, first.type);
     for (int column = 0; column < first.n; column += 8) {
         for (int i = 0; i < 16; i++) {
             if (first.b_transposed) {
@@ -209,24 +220,23 @@ void store_matrices(uint32_t address, const uint32_t (&r)[4], Site site) {
     move_matrices<STORE>(r, address, site);
 }
 
-void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site) {
-    Mma own = {c, {a[0], a[1], a[2], a[3]}, {b0, b1}};
+void emulator::mma(ci_precision type, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site) {
+    REQUIRE(type == CI_FP16 || CI_ARCH >= 80, "sm_75 multiplies only halves");
+    Mma own = {type, c, {a[0], a[1], a[2], a[3]}, {b0, b1}};
     together(~0u, multiply_registers, &own, site);
 }
-
-void mma_k8(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b, Site site) { mma(c, {a0, a1, 0, 0}, b, 0, site); }
 
 void wgmma_fence(Site site) {
     require_hopper(site);
     self->fenced_wgmma = true;
 }
 
-void emulator::start_wgmma(float *d, int n, const uint32_t *a_registers, uint64_t a, uint64_t b, bool b_transposed,
-                           bool add, Site site) {
+void emulator::start_wgmma(ci_precision type, float *d, int n, const uint32_t *a_registers, uint64_t a, uint64_t b,
+                           bool b_transposed, bool add, Site site) {
     require_hopper(site);
     REQUIRE(self->fenced_wgmma, "wgmma before the first wgmma_fence");
     REQUIRE((self->number | 127) < (int)blockDim.x, "wgmma needs four aligned warps");
-    Wgmma started = {d, n, a_registers != nullptr, b_transposed, add, {}, a, b, site};
+    Wgmma started = {type, d, n, a_registers != nullptr, b_transposed, add, {}, a, b, site};
     if (a_registers)
         memcpy(started.a_registers, a_registers, sizeof started.a_registers);
     self->products.started.push_back(started);

@@ -7,13 +7,17 @@
 /* The relative L2 error of one image. A single element may be off by ELEMENT_SLACK times as much. */
 #define FP32_TOLERANCE 1e-5
 #define FP16_TOLERANCE 2e-3
+#define BF16_TOLERANCE (8 * FP16_TOLERANCE) /* it has three bits fewer */
 #define ELEMENT_SLACK 10
 
 static double tolerance_of(const ci_plan *plan) {
+    double tolerance = FP32_TOLERANCE;
     for (int i = 0; i < plan->node_count; i++)
-        if (plan->nodes[i]->tensor.dtype != CI_F32 || plan->nodes[i]->precision != CI_FP32)
-            return FP16_TOLERANCE;
-    return FP32_TOLERANCE;
+        if (plan->nodes[i]->tensor.dtype == CI_BF16)
+            return BF16_TOLERANCE;
+        else if (plan->nodes[i]->tensor.dtype != CI_F32 || plan->nodes[i]->precision != CI_FP32)
+            tolerance = FP16_TOLERANCE;
+    return tolerance;
 }
 
 static double root_mean_square(const float *values, int64_t count) {

@@ -35,8 +35,10 @@ typedef struct {
     cinfer_options options;
 } target;
 
-/* Three on a GPU and one on the CPU. It fails without a GPU. */
-cinfer_status open_targets(bool gpu, target targets[3], int *count);
+enum { MAX_TARGETS = CI_PRECISION_COUNT - 1 };
+
+/* One for each precision on a GPU, and one on the CPU. It fails without a GPU. */
+cinfer_status open_targets(bool gpu, target targets[MAX_TARGETS], int *count);
 void close_targets(target *targets);
 const ci_device *device_of(const target *t);
 bool runs_on(const layer_case *c, const target *t);

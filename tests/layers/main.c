@@ -125,7 +125,7 @@ static cinfer_status try_plan(examination *e, const target *t, ci_plan *plan, ci
     for (int i = 0; i < plan->step_count; i++) {
         const ci_step *step = plan->steps[i];
         char word[128];
-        snprintf(word, sizeof word, "%s%s/%d", i == forced_at ? "*" : "", step->impl->name, step->variant);
+        snprintf(word, sizeof word, "%s%s/%s", i == forced_at ? "*" : "", step->impl->name, step->variant.name);
         ci_words_add(&steps, word);
         for (int j = 0; j < plan->offer_count; j++)
             has_run[j] |= plan->offers[j] == step;
@@ -194,7 +194,7 @@ static void run_row(const char *table, cJSON *row, const target *targets, int ta
 }
 
 static void run_table(const test *t, const target *targets, int target_count) {
-    target oracle[3];
+    target oracle[MAX_TARGETS];
     int count;
     cJSON *rows = NULL;
     if (!succeeded(open_targets(false, oracle, &count)))
@@ -220,7 +220,7 @@ static int run_child(const test *t) {
         printf("%s\n", cinfer_last_error());
         return EXIT_SKIPPED;
     }
-    target targets[3];
+    target targets[MAX_TARGETS];
     begin("%s", t->name);
     if (succeeded(open_targets(t->gpu, targets, &count))) {
         if (t->table)

@@ -35,7 +35,7 @@ bool is_wanted(const ci_impl *impl, const target *t) {
     return has_backend(t, impl->backend) && passes_filter("CINFER_TEST_IMPL", impl->name);
 }
 
-cinfer_status open_targets(bool gpu, target targets[3], int *count) {
+cinfer_status open_targets(bool gpu, target targets[MAX_TARGETS], int *count) {
     static const char any_model[] =
         "{\"format\": \"cinfer\", \"version\": 1, \"inputs\": [{\"name\": \"x\", \"shape\": [1]}],"
         "\"layers\": [{\"name\": \"y\", \"type\": \"copy\"}], \"outputs\": [{\"layer\": \"y\"}]}";
@@ -46,7 +46,7 @@ cinfer_status open_targets(bool gpu, target targets[3], int *count) {
     const cinfer_status status = cinfer_net_create(model, &options, &net);
     cinfer_model_free(model);
     CI_TRY(status);
-    *count = gpu ? 3 : 1;
+    *count = gpu ? MAX_TARGETS : 1;
     for (int i = 0; i < *count; i++) {
         target *t = &targets[i];
         *t = (target){gpu ? ci_precision_names[CI_FP32 + i] : "cpu", net, options};
@@ -63,11 +63,12 @@ void close_targets(target *targets) { cinfer_net_free(targets->net); }
 static bool is_named(const target *t, const char *word) {
     const ci_device *device = device_of(t);
     const ci_precision precision = t->options.precision;
+    const bool gpu = device->index >= 0, half = precision == CI_FP16 || (precision == CI_BFP16 && device->arch >= 80);
     if (!strcmp(word, "cudnn"))
-        return precision != CI_TF32 && has_backend(t, CI_CUDNN);
-    return !strcmp(word, t->name) || (!strcmp(word, "gpu") && device->index >= 0 && precision != CI_TF32) ||
-           (!strcmp(word, "sm80") && precision == CI_FP16 && device->arch >= 80) ||
-           (!strcmp(word, "hopper") && precision == CI_FP16 && device->hopper);
+        return has_backend(t, CI_CUDNN);
+    return !strcmp(word, t->name) || (!strcmp(word, "gpu") && gpu) || (!strcmp(word, "16bit") && half) ||
+           (!strcmp(word, "hopper") && half && device->hopper) ||
+           (!strcmp(word, "wgmma") && precision != CI_FP32 && device->hopper);
 }
 
 bool runs_on(const layer_case *c, const target *t) {
@@ -82,7 +83,7 @@ bool runs_on(const layer_case *c, const target *t) {
         if (cJSON_IsString(word) && is_named(t, word->valuestring))
             return true;
     }
-    return !on && t->options.precision != CI_TF32;
+    return !on;
 }
 
 cinfer_status plan_case(const layer_case *c, const target *t, ci_plan **plan) {
@@ -116,7 +117,8 @@ static cinfer_status check_entry(const target *t, const ci_plan *plan, const cha
 }
 
 cinfer_status check_offers(const layer_case *c, const target *t, const ci_plan *plan) {
-    static const char *const words[] = {"cpu", "gpu", "fp32", "tf32", "fp16", "sm80", "hopper", "cudnn", NULL};
+    static const char *const words[] = {"cpu",   "gpu",    "fp32",  "tf32",  "fp16", "bf16",
+                                        "16bit", "hopper", "wgmma", "cudnn", NULL};
     const cJSON *expect = ci_json_get(c->json, "expect"), *list, *entry;
     if (expect && !cJSON_IsObject(expect))
         return ci_json_fail("expect", "an object of lists", expect);

@@ -75,7 +75,18 @@ static cinfer_status write_inputs(const trial *t) {
     return CINFER_OK;
 }
 
-static void undo_tensor(const trial *t, const ci_tensor *tensor, int poison) {
+/* A product on a GPU may fill the padding of its channels. */
+static ci_tensor writable_part(const ci_step *step, const ci_node *node) {
+    ci_tensor part = node->tensor;
+    if (step->context->device.index >= 0 && step->node->type->flops && step->node->weights[0] && !node->is_port) {
+        int64_t *channels = &part.shape.dims[ci_order_of(&part).axes[part.shape.rank - 1]];
+        *channels = ci_round_up(*channels, ci_dtype_lanes(part.dtype));
+    }
+    return part;
+}
+
+static void undo_tensor(const trial *t, ci_tensor part, int poison) {
+    const ci_tensor *tensor = &part;
     const ci_walk walk = ci_walk_of((const ci_tensor *[CI_MAX_WALKED]){tensor}, CI_ALL_AXES);
     for (int64_t position = 0; position < walk.count;) {
         const ci_run run = ci_walk_run(&walk, position, walk.strides[0][0] == 1 ? walk.count : 1);
@@ -108,7 +119,7 @@ static cinfer_status check_writes(const trial *t, int poison) {
             memset(in_copy(t, t->after, step->scratch), poison, step->scratch_bytes);
         for (int j = 0; j < step->node_count; j++)
             if (!step->nodes[j]->is_view && ci_step_writes(step, step->nodes[j]))
-                undo_tensor(t, &step->nodes[j]->tensor, poison);
+                undo_tensor(t, writable_part(step, step->nodes[j]), poison);
     }
     if (!memcmp(t->before, t->after, t->bytes))
         return CINFER_OK;

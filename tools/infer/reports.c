@@ -205,15 +205,16 @@ int profile_command(const arguments *args, const cinfer_model *model) {
         double total = 0;
         cJSON_ArrayForEach(step, steps) total += number(step, "microseconds");
         put_heading(args, &s, profile);
-        const int width = widest(steps, "implementation", 14);
-        printf("step         us   share  TFLOP/s     GB/s  %-*s  variant  %-18slayers\n", width, "implementation",
-               "shape");
+        const int width = widest(steps, "implementation", 14), variants = widest(steps, "variant_name", 7);
+        printf("step         us   share  TFLOP/s     GB/s  x floor  %-*s  %-*s  %-18slayers\n", width, "implementation",
+               variants, "variant", "shape");
         int index = 0;
         cJSON_ArrayForEach(step, steps) {
             const double time = fmax(number(step, "microseconds"), 1e-3);
-            printf("%4d %10.1f %6.1f%% %8.2f %8.0f  %-*s  %7.0f  ", index++, time, 100 * time / total,
-                   number(step, "flops") / time / 1e6, number(step, "bytes") / time / 1e3, width,
-                   text(step, "implementation"), number(step, "variant"));
+            printf("%4d %10.1f %6.1f%% %8.2f %8.0f %8.1f  %-*s  %-*s  ", index++, time, 100 * time / total,
+                   number(step, "flops") / time / 1e6, number(step, "bytes") / time / 1e3,
+                   time / number(step, "roofline_microseconds"), width, text(step, "implementation"), variants,
+                   text(step, "variant_name"));
             put_shape_column(step);
             put_step_layers(step);
             putchar('\n');

@@ -75,10 +75,10 @@ cinfer_status ci_move(ci_step *step, const ci_tensor *to, const ci_tensor *from)
 }
 
 void ci_propose_with_activation(ci_step *step) {
-    ci_offer(step, 0, ci_roofline(step, 0.8, 1));
+    ci_offer(step, ci_roofline(step, 0.8, 1));
     ci_node *next = ci_sole_reader(step->node);
     if (next && ci_node_is(next, "activation") && ci_cover(step, next))
-        ci_offer(step, 0, ci_roofline(step, 0.8, 1));
+        ci_offer(step, ci_roofline(step, 0.8, 1));
 }
 
 cinfer_status ci_finish_elementwise(ci_step *step, ci_operation operation, const ci_tensor *second,

@@ -3,8 +3,6 @@
 #include "kernels/elementwise/whole_vectors.cuh"
 #include "kernels/parts/epilogue.cuh"
 
-#include <type_traits>
-
 namespace {
 
 constexpr int THREADS = 128, ITEMS = 2; // two items in flight for each thread fill the memory bus
@@ -43,10 +41,10 @@ template <class T, int N>
 CI_DEVICE Vector<T, N> activated(const ci_activation &activation, float (&y)[N]) {
     if (activation.function == CI_IDENTITY)
         return narrowed<T>(y);
-    if constexpr (std::is_same_v<T, half> && N > 1) {
+    if constexpr (Element<T>::PAIRED && N > 1) {
         if (activation.function <= CI_LAST_FUSED) {
             Vector<uint32_t, N / 2> packed;
-            activate_and_pack(activation, y, packed.at);
+            activate_and_pack<T>(activation, y, packed.at);
             return bits_as<Vector<T, N>>(packed);
         }
     }
@@ -122,9 +120,8 @@ cinfer_status launch_elementwise(ci_step *step, const ci_elementwise *job) {
 } // namespace
 
 cinfer_status ci_elementwise_on_gpu(ci_step *step, const ci_elementwise *job) {
-    if (job->output->dtype == CI_F32)
-        return launch_elementwise<float, float>(step, job);
-    if (job->inputs[1] && job->inputs[1]->dtype == CI_F32)
-        return launch_elementwise<half, float>(step, job);
-    return launch_elementwise<half, half>(step, job);
+    const bool floats = job->inputs[1] && job->inputs[1]->dtype == CI_F32;
+    return with_any_type(job->output->dtype, [&]<class T>() {
+        return floats ? launch_elementwise<T, float>(step, job) : launch_elementwise<T, T>(step, job);
+    });
 }

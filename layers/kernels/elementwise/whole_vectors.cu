@@ -1,4 +1,4 @@
-// The elementwise steps that real nets run in fp16: residual sums, gates, batch norms and activations. With the
+// The elementwise steps that real nets run in 16 bits: residual sums, gates, batch norms and activations. With the
 // operation fixed, no ragged rows and 32-bit offsets, a thread runs a few dozen instructions without a branch.
 #include "kernels/elementwise/whole_vectors.cuh"
 
@@ -18,7 +18,7 @@ struct Params {
 };
 
 // U is the type of the inputs after the first.
-template <ci_operation OPERATION, class U>
+template <class T, ci_operation OPERATION, class U>
 __global__ void __launch_bounds__(THREADS) whole_vectors(const __grid_constant__ Params p) {
     const uint32_t first = blockIdx.x * ITEMS * THREADS + threadIdx.x;
     uint32_t at[ITEMS][CI_MAX_WALKED];
@@ -46,10 +46,10 @@ __global__ void __launch_bounds__(THREADS) whole_vectors(const __grid_constant__
     float y[ITEMS * N];
 #pragma unroll
     for (int i = 0; i < ITEMS * N; i++)
-        y[i] = ci_operate(OPERATION, (float)bits_as<Vector<half, N>>(a[i / N]).at[i % N], (float)b[i / N].at[i % N],
+        y[i] = ci_operate(OPERATION, (float)bits_as<Vector<T, N>>(a[i / N]).at[i % N], (float)b[i / N].at[i % N],
                           (float)c[i / N].at[i % N]);
     uint32_t pairs[ITEMS * N / 2];
-    activate_and_pack(p.activation, y, pairs);
+    activate_and_pack<T>(p.activation, y, pairs);
 #pragma unroll
     for (int k = 0; k < ITEMS; k++)
         if (first + k * THREADS < p.items)
@@ -58,24 +58,27 @@ __global__ void __launch_bounds__(THREADS) whole_vectors(const __grid_constant__
 
 using Kernel = void (*)(Params);
 
+template <class T>
 Kernel kernel_for(const ci_elementwise &job) {
     if (job.operation == CI_FIRST)
-        return whole_vectors<CI_FIRST, half>;
+        return whole_vectors<T, CI_FIRST, T>;
     if (job.operation == CI_MUL_ADD)
-        return whole_vectors<CI_MUL_ADD, float>;
-    if (job.inputs[1]->dtype != CI_F16)
+        return whole_vectors<T, CI_MUL_ADD, float>;
+    if (job.inputs[1]->dtype != job.output->dtype)
         return nullptr;
-    return job.operation == CI_ADD   ? whole_vectors<CI_ADD, half>
-           : job.operation == CI_MUL ? whole_vectors<CI_MUL, half>
+    return job.operation == CI_ADD   ? whole_vectors<T, CI_ADD, T>
+           : job.operation == CI_MUL ? whole_vectors<T, CI_MUL, T>
                                      : nullptr;
 }
 
 } // namespace
 
 bool compute_whole_vectors(ci_step *step, const ci_elementwise &job, const ci_walk &walk, cinfer_status *status) {
-    const Kernel kernel = kernel_for(job);
-    if (!kernel || job.output->dtype != CI_F16 || job.activation.function > CI_LAST_FUSED || walk.rank > AXES ||
-        walk.dims[0] % N || walk.count / N > INT_MAX / 2)
+    Kernel kernel = nullptr;
+    if (job.output->dtype != CI_F32)
+        with_16_bits(job.output->dtype, [&]<class T>() { return kernel = kernel_for<T>(job), CINFER_OK; });
+    if (!kernel || job.activation.function > CI_LAST_FUSED || walk.rank > AXES || walk.dims[0] % N ||
+        walk.count / N > INT_MAX / 2)
         return false;
     Params p = {(uint32_t)(walk.count / N),
                 {Divisor::of(walk.dims[0] / N), Divisor::of(walk.rank > 1 ? walk.dims[1] : 1)}};

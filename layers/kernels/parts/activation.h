@@ -63,6 +63,8 @@ typedef struct {
     float alpha, beta, min, max;
 } ci_activation;
 
+typedef enum { CI_NO_RESIDUAL, CI_BEFORE_ACTIVATION, CI_AFTER_ACTIVATION } ci_residual_place;
+
 /* A NaN passes through. */
 CI_INLINE float ci_clamp(float x, float low, float high) {
     x = x < low ? low : x;

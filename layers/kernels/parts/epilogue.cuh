@@ -1,37 +1,51 @@
-// How fp16 kernels finish a product. The activations are within fp16's rounding of ci_activate, and far cheaper.
+// From sums to results, for every kernel. A product's scale is in its weights, and its sums hold its shift by now.
 #pragma once
 
-#include "kernels/parts/swizzle.cuh"
-#include "kernels/product/product.h"
+#include "kernels/parts/activation.h"
+#include "kernels/parts/element.cuh"
 
+// These are within T's rounding of ci_activate, and far cheaper.
 CI_DEVICE float fast_sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-1.44269504f * x)); }
 
-// The exact form, x * Phi(x), with a polynomial fitted to atanh(2 * Phi(x) - 1): the fit's error is under 3e-5.
-CI_DEVICE float fast_gelu(float x) {
-    const float square = fminf(x * x, 50), half_x = 0.5f * x;
-    return fmaf(half_x, fast_tanh(x * fmaf(square, fmaf(square, -3.51517e-4f, 3.70056e-2f), 0.797508f)), half_x);
+template <class T>
+CI_DEVICE float fast_silu(float x) {
+    return Element<T>::PAIRED ? fmaf(0.5f * x, fast_tanh(0.5f * x), 0.5f * x) : x * fast_sigmoid(x);
 }
 
-CI_DEVICE float fast_silu(float x) { return fmaf(0.5f * x, fast_tanh(0.5f * x), 0.5f * x); }
+// The exact form, x * Phi(x). For 16 bits a polynomial is fitted to atanh(2 * Phi(x) - 1), with an error under 3e-5.
+// Floats take formula 26.2.17 of Abramowitz and Stegun for 1 - Phi(|x|), whose error is under 8e-8.
+template <class T>
+CI_DEVICE float fast_gelu(float x) {
+    if constexpr (Element<T>::PAIRED) {
+        const float square = fminf(x * x, 50), half_x = 0.5f * x;
+        return fmaf(half_x, fast_tanh(x * fmaf(square, fmaf(square, -3.51517e-4f, 3.70056e-2f), 0.797508f)), half_x);
+    } else {
+        const float t = fast_reciprocal(fmaf(fabsf(x), 0.2316419f, 1));
+        const float series =
+            t *
+            fmaf(t, fmaf(t, fmaf(t, fmaf(t, 0.530702715f, -0.726576014f), 0.710706871f), -0.142248368f), 0.127414796f);
+        const float tail = series * fast_exp2(-0.72134752f * x * x);
+        return x * (x < 0 ? tail : 1 - tail);
+    }
+}
 
-// Applies a function that can be fused to N values, and packs them in pairs. It branches once for all of them.
-template <int N>
-CI_DEVICE void activate_and_pack(const ci_activation &a, const float (&x)[N], uint32_t (&packed)[N / 2]) {
-    const auto apply = [&](auto function) {
-#pragma unroll
-        for (int i = 0; i < N / 2; i++)
-            packed[i] = pack_halves(function(x[2 * i]), function(x[2 * i + 1]));
-    };
+// Applies a function that can be fused to N values, and converts them. It branches once for all of them.
+template <class T, int N>
+CI_DEVICE void activate_and_pack(const ci_activation &a, const float (&x)[N], Words<T, N> &results) {
+    const auto apply = [&](auto function) { pack_words<T, N>(results, [&](int i) { return function(x[i]); }); };
     if (a.function <= CI_CLIP) {
-        const half2 low = __float2half2_rn(a.min), high = __float2half2_rn(a.max);
+        if constexpr (Element<T>::PAIRED) {
+            const uint32_t low = pack<T>(a.min, a.min), high = pack<T>(a.max, a.max);
 #pragma unroll
-        for (int i = 0; i < N / 2; i++)
-            packed[i] =
-                bits_as<uint32_t>(__hmin2_nan(__hmax2_nan(__floats2half2_rn(x[2 * i], x[2 * i + 1]), low), high));
+            for (int i = 0; i < N / 2; i++)
+                results[i] = smaller_pairs<T>(larger_pairs<T>(pack<T>(x[2 * i], x[2 * i + 1]), low), high);
+        } else {
+            apply([&](float v) { return ci_clamp(v, a.min, a.max); });
+        }
     } else if (a.function == CI_SILU) {
-        apply([](float v) { return fast_silu(v); });
+        apply([](float v) { return fast_silu<T>(v); });
     } else if (a.function == CI_GELU) {
-        apply([](float v) { return fast_gelu(v); });
+        apply([](float v) { return fast_gelu<T>(v); });
     } else if (a.function == CI_HARD_SWISH) {
         apply([](float v) { return v * __saturatef(fmaf(v, 1.f / 6, 0.5f)); });
     } else if (a.function == CI_LEAKY_RELU) {
@@ -45,57 +59,31 @@ CI_DEVICE void activate_and_pack(const ci_activation &a, const float (&x)[N], ui
     }
 }
 
-// Where a product's sums go.
-struct Outlet {
-    half *output;
-    const half *residual; // or null
-    const float *shift;
-    int64_t output_pitch, residual_pitch;
-    int pixels, channels;
-    ci_activation activation;
-
-    // All but `shift`, once the tensors have their places.
-    static Outlet of(const ci_product &p) {
-        return {(half *)ci_pixels_data(p.output),
-                (const half *)ci_pixels_data(p.residual),
-                nullptr,
-                p.output.pitch,
-                p.residual.pitch,
-                (int)ci_product_pixels(&p),
-                p.out_channels,
-                p.activation};
-    }
-
-    // Stores a pixel's channels from `first`, a multiple of 8, as far as they exist.
-    __device__ void store_eight(int pixel, int first, const uint32_t (&packed)[4]) const {
-        half *to = output + pixel * output_pitch + first;
-        if (first + 8 <= channels) {
-            // nvcc would split a plain store into four, to share them with the other branch.
-            __stcg((uint4 *)to, make_uint4(packed[0], packed[1], packed[2], packed[3]));
-            return;
-        }
+// load_residual(words) gives N elements in the order of the sums. It is called only if and when they are needed.
+template <class T, int N, class LoadResidual>
+CI_DEVICE void finish_sums(const ci_activation &activation, ci_residual_place place, float (&sums)[N],
+                           LoadResidual load_residual, Words<T, N> &results) {
+    Words<T, N> residual;
+    if (place == CI_BEFORE_ACTIVATION) {
+        load_residual(residual);
 #pragma unroll
-        for (int i = 0; i < 7; i++)
-            if (first + i < channels)
-                to[i] = bits_as<half>((uint16_t)(packed[i / 2] >> i % 2 * 16));
+        for (int i = 0; i < N; i++)
+            sums[i] += element_of<T>(residual, i);
     }
-
-    __device__ void finish_eight(int pixel, int first, float (&sums)[8]) const {
-        if (pixel >= pixels || first >= channels)
-            return;
-        using Halves = Vector<half, 8>;
-        const Halves added = residual ? *(const Halves *)(residual + pixel * residual_pitch + first) : Halves{};
+    activate_and_pack<T>(activation, sums, results);
+    if (place == CI_AFTER_ACTIVATION) {
+        load_residual(residual);
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            sums[i] += ((const Vector<float, 4> *)(shift + first))[i / 4].at[i % 4] + (float)added.at[i];
-        uint32_t packed[4];
-        activate_and_pack(activation, sums, packed);
-        store_eight(pixel, first, packed);
+        for (int i = 0; i < CI_COUNT(residual); i++)
+            if constexpr (Element<T>::PAIRED)
+                results[i] = add_pairs<T>(results[i], residual[i]);
+            else
+                results[i] = __float_as_uint(element_of<T>(results, i) + element_of<T>(residual, i));
     }
-};
+}
 
-// mma leaves a lane two adjacent columns in each of four 8-column tiles. With column i holding channel
-// adjacent_channel(i), they are eight adjacent channels of the 32. The function is its own inverse.
-CI_INLINE int adjacent_channel(int column) {
-    return column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
+// The same for one value, with the exact functions.
+CI_DEVICE float finish_sum(const ci_activation &activation, ci_residual_place place, float sum, float residual) {
+    return place == CI_AFTER_ACTIVATION ? ci_activate(&activation, sum) + residual
+                                        : ci_activate(&activation, sum + residual);
 }

@@ -153,22 +153,31 @@ CI_DEVICE void wgmma_wait() {
 #define CI_D16(i) CI_D4(i), CI_D4(i + 4), CI_D4(i + 8), CI_D4(i + 12)
 #define CI_D32(i) CI_D16(i), CI_D16(i + 16)
 
-// d[64 x n] = a[64 x 16] * b[n x 16]' + (add ? d : 0), for n = 32, 64, 96, 128, 192 or 256. `b` is a descriptor;
-// `a` is one too, or each warp's 16 rows as mma holds them. With B_TRANSPOSED, b is stored as [16 x n].
+// Picks the instruction for T. `transposition` is the operands that only the types of 16 bits have.
+#define CI_WGMMA_TEXT(n, k_and_types, add, operands)                                                                   \
+    "{.reg .pred p; setp.ne.b32 p, %" #add ", 0; wgmma.mma_async.sync.aligned.m64n" #n k_and_types " " operands ";}"
+#define CI_WGMMA_FOR_T(n, add, operands, transposition, ...)                                                           \
+    if constexpr (std::is_same_v<T, half>)                                                                             \
+        asm volatile(CI_WGMMA_TEXT(n, "k16.f32.f16.f16", add, operands transposition) : __VA_ARGS__);                  \
+    else if constexpr (std::is_same_v<T, bfloat>)                                                                      \
+        asm volatile(CI_WGMMA_TEXT(n, "k16.f32.bf16.bf16", add, operands transposition) : __VA_ARGS__);                \
+    else                                                                                                               \
+        asm volatile(CI_WGMMA_TEXT(n, "k8.f32.tf32.tf32", add, operands) : __VA_ARGS__)
+
+// d[64 x n] = a[64 x k] * b[n x k]' + (add ? d : 0), where k elements are 32 bytes and n is 32, 64, 96, 128, 192 or
+// 256. `b` is a descriptor; `a` is one too, or each warp's 16 rows as mma holds them. With B_TRANSPOSED, b is stored as
+// [k x n].
 #define CI_WGMMA(n, sums, i0, i1, i2, i3, i4, i5, i6, ...)                                                             \
+    template <class T>                                                                                                 \
     CI_DEVICE void wgmma(float(&d)[n / 2], uint64_t a, uint64_t b, int add) {                                          \
-        asm volatile("{.reg .pred p; setp.ne.b32 p, %" #i2 ", 0; wgmma.mma_async.sync.aligned.m64n" #n                 \
-                     "k16.f32.f16.f16 {" sums "}, %" #i0 ", %" #i1 ", p, 1, 1, 0, 0;}"                                 \
-                     : __VA_ARGS__                                                                                     \
-                     : "l"(a), "l"(b), "r"(add));                                                                      \
+        CI_WGMMA_FOR_T(n, i2, "{" sums "}, %" #i0 ", %" #i1 ", p, 1, 1", ", 0, 0", __VA_ARGS__                         \
+                       : "l"(a), "l"(b), "r"(add));                                                                    \
     }                                                                                                                  \
-    template <bool B_TRANSPOSED = false>                                                                               \
+    template <class T, bool B_TRANSPOSED = false>                                                                      \
     CI_DEVICE void wgmma(float(&d)[n / 2], const uint32_t(&a)[4], uint64_t b, int add) {                               \
-        asm volatile("{.reg .pred p; setp.ne.b32 p, %" #i5 ", 0; wgmma.mma_async.sync.aligned.m64n" #n                 \
-                     "k16.f32.f16.f16 {" sums "}, {%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, %" #i4 ", p, 1, 1, %" #i6     \
-                     ";}"                                                                                              \
-                     : __VA_ARGS__                                                                                     \
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"((int)B_TRANSPOSED));          \
+        CI_WGMMA_FOR_T(n, i5, "{" sums "}, {%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, %" #i4 ", p, 1, 1", ", %" #i6,       \
+                       __VA_ARGS__                                                                                     \
+                       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"((int)B_TRANSPOSED));        \
     }
 CI_WGMMA(32, CI_TEN() "%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22, CI_D16(0))
 CI_WGMMA(64, CI_TO_30 "%30,%31", 32, 33, 34, 35, 36, 37, 38, CI_D32(0))

@@ -1,5 +1,5 @@
 // PTX instructions up to sm_80, each wrapped once. Shared addresses are 32-bit.
-// Code that uses an instruction newer than sm_75 sits under `#if CI_ARCH >= 80`.
+// On sm_75 the copies are ordinary loads and stores, and only halves can be multiplied.
 #pragma once
 
 #include "device/kernel.cuh"
@@ -10,6 +10,10 @@ CI_DEVICE char *shared_memory() {
     return dynamic_shared;
 }
 CI_DEVICE uint32_t shared_address(const void *pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }
+template <class T>
+CI_DEVICE T &at_address(uint32_t address) {
+    return *(T *)__cvta_shared_to_generic(address);
+}
 
 // Keeps the compiler from moving a value's computation past this point.
 CI_DEVICE void pin(uint32_t &value) { asm volatile("" : "+r"(value)); }
@@ -50,26 +54,56 @@ CI_DEVICE void load_matrices_transposed(uint32_t (&r)[4], uint32_t address) {
            : "r"(address));
 }
 
-// c[16x8] += a[16x8] * b[8x8].
+CI_DEVICE uint32_t round_to_tf32(uint32_t bits) {
+#if CI_ARCH >= 80
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
+    return bits;
+}
+
+#define CI_MMA(shape, type)                                                                                            \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                                        \
+        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                                   \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                               \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define CI_HALF_MMA(type)                                                                                              \
+    asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"      \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                               \
+        : "r"(a0), "r"(a1), "r"(b))
+
+// c[16x8] += a[16x8] * b[8x8], for a type of 16 bits.
+template <class T>
 CI_DEVICE void mma_k8(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a0), "r"(a1), "r"(b));
+    if constexpr (std::is_same_v<T, half>)
+        CI_HALF_MMA("f16");
+    else if constexpr (CI_ARCH >= 80)
+        CI_HALF_MMA("bf16");
+}
+
+// c[16x8] += a[16xk] * b[kx8], where k elements are 32 bytes.
+template <class T>
+CI_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    if constexpr (CI_ARCH < 80)
+        mma_k8<T>(c, a[0], a[1], b0), mma_k8<T>(c, a[2], a[3], b1);
+    else if constexpr (std::is_same_v<T, half>)
+        CI_MMA("m16n8k16", "f16");
+    else if constexpr (std::is_same_v<T, bfloat>)
+        CI_MMA("m16n8k16", "bf16");
+    else
+        CI_MMA("m16n8k8", "tf32");
 }
 
 #if CI_ARCH >= 80
-// c[16x8] += a[16x16] * b[16x8].
-CI_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 // Fills 16 bytes of shared memory: the first `bytes` from global memory, the rest with zeros. Both ends are aligned.
 CI_DEVICE void copy_async(uint32_t to, const void *from, int bytes = 16) {
     CI_PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
 }
-// The same, all or nothing.
+// The same, unless it isn't `enabled`; there is no branch.
+CI_DEVICE void copy_async_when(bool enabled, uint32_t to, const void *from, int bytes = 16) {
+    CI_PTX("{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}" ::"r"(to),
+           "l"(from), "r"(bytes), "r"((int)enabled));
+}
+// All 16 bytes, or zeros.
 CI_DEVICE void copy_async_if(uint32_t to, const void *from, bool wanted) {
     CI_PTX("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip;}" ::"r"(to),
            "l"(from), "r"((int)wanted));
@@ -80,4 +114,14 @@ template <int PENDING>
 CI_DEVICE void copy_wait() {
     CI_PTX("cp.async.wait_group %0;" ::"n"(PENDING));
 }
+#else
+CI_DEVICE void copy_async(uint32_t to, const void *from, int bytes = 16) {
+    at_address<uint4>(to) = first_bytes(bytes ? __ldg((const uint4 *)from) : uint4{}, bytes);
+}
+CI_DEVICE void copy_async_if(uint32_t to, const void *from, bool wanted) {
+    at_address<uint4>(to) = wanted ? __ldg((const uint4 *)from) : uint4{};
+}
+CI_DEVICE void copy_commit() {}
+template <int PENDING>
+CI_DEVICE void copy_wait() {}
 #endif

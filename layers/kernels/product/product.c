@@ -38,7 +38,7 @@ static ci_pixels as_pixels(const ci_step *step, ci_node *node, const ci_node *li
     if (!ci_shape_equal(&node->tensor.shape, &like->tensor.shape))
         return (ci_pixels){0};
     const int64_t pitch = ci_tensor_pitch(&node->tensor, ci_order_of(&like->tensor), channels);
-    const int multiple = step->context->device.index < 0 ? 1 : 16 / (int)ci_dtype_size(node->tensor.dtype);
+    const int multiple = step->context->device.index < 0 ? 1 : ci_dtype_lanes(node->tensor.dtype);
     return pitch && pitch % multiple == 0 && node->offset % multiple == 0 ? (ci_pixels){node, pitch} : (ci_pixels){0};
 }
 
@@ -60,33 +60,40 @@ static bool folds(const ci_node *reader, const ci_node *seen, int channels) {
     return true;
 }
 
-/* Is `node` the end of a product after `head` that could take the addition which reads it? */
-static bool ends_later_product(const ci_node *node, const ci_node *head) {
+/* Does `node`, the other operand of an addition, end a product that has a better claim to it than `p`? One that adds
+ * before its activation has, and otherwise the later one. */
+static bool ends_rival(const ci_node *node, const ci_product *p) {
+    const bool late = p->activation.function != CI_IDENTITY,
+               rival_late = ci_node_is(node, "activation") && ci_sole_reader(node);
+    if (rival_late)
+        node = node->inputs[0];
     while (
         ci_sole_reader(node) && node->input_count && !is_product(node) &&
         (node->is_view || ci_node_is(node, "batch_norm") || (ci_node_is(node, "mul") && is_constant(node->inputs[1]))))
         node = node->inputs[0];
-    return ci_sole_reader(node) && is_product(node) && node->index > head->index;
+    return ci_sole_reader(node) && is_product(node) && (late == rival_late ? node->index > p->head->index : late);
 }
 
 /* Takes one more layer into the product. */
 static bool absorb(ci_step *step, unsigned takes, ci_product *p) {
     ci_node *seen = last_view(step, p->output.node), *reader = ci_sole_reader(seen);
     const ci_pixels output = reader ? as_pixels(step, reader, seen, p->out_channels) : (ci_pixels){0};
-    if (!output.node || p->activation.function != CI_IDENTITY)
+    const bool activated = p->activation.function != CI_IDENTITY, added = p->residual.node;
+    if (!output.node)
         return false;
     ci_product next = *p;
     next.output = output;
-    if (ci_node_is(reader, "activation")) {
+    if (!activated && ci_node_is(reader, "activation")) {
         next.activation = ci_activation_of(reader);
         const ci_function function = next.activation.function;
         if (function > CI_LAST_FUSED || (function != CI_IDENTITY && !(takes & CI_TAKE(function))))
             return false;
-    } else if (!p->residual.node && p->folded_count < CI_MAX_FOLDED && folds(reader, seen, p->out_channels)) {
+    } else if (!activated && !added && p->folded_count < CI_MAX_FOLDED && folds(reader, seen, p->out_channels)) {
         next.folded[next.folded_count++] = reader;
-    } else if (!p->residual.node && takes & CI_TAKE_RESIDUAL && ci_node_is(reader, "add")) {
+    } else if (!added && takes & (activated ? CI_TAKE_LATE_RESIDUAL : CI_TAKE_RESIDUAL) && ci_node_is(reader, "add")) {
         next.residual = as_pixels(step, other_operand(reader, seen), seen, p->out_channels);
-        if (!next.residual.node || ends_later_product(next.residual.node, p->head))
+        next.residual_place = activated ? CI_AFTER_ACTIVATION : CI_BEFORE_ACTIVATION;
+        if (!next.residual.node || ends_rival(next.residual.node, p))
             return false;
     } else {
         return false;
@@ -133,16 +140,21 @@ bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *
     return true;
 }
 
-bool ci_product_match_shortcut(ci_step *step, const ci_product *product, ci_product *shortcut) {
-    ci_node *head = product->residual.node;
+bool ci_product_match_shortcut(ci_step *step, ci_product *product, ci_product *shortcut) {
+    ci_node *head = product->residual_place == CI_BEFORE_ACTIVATION ? product->residual.node : NULL;
     while (head && ci_sole_reader(head) && ci_node_is(head, "batch_norm"))
         head = head->inputs[0];
     const int covered = step->node_count;
     if (ci_node_is(head, "conv2d") && ci_node_is(product->head, "conv2d") && ci_sole_reader(head) &&
         ci_product_match(step, head, 0, shortcut) && shortcut->output.node == product->residual.node &&
-        ci_shape_equal(&head->tensor.shape, &product->head->tensor.shape) && shortcut->groups == 1)
+        ci_shape_equal(&head->tensor.shape, &product->head->tensor.shape) && shortcut->groups == 1 &&
+        product->groups == 1) {
+        product->residual = (ci_pixels){0};
+        product->residual_place = CI_NO_RESIDUAL;
         return true;
+    }
     step->node_count = covered;
+    shortcut->head = NULL;
     return false;
 }
 

@@ -2,8 +2,9 @@
  *
  *     output = activation(scale * convolve(input) + shift + residual)
  *
- * Bias, batch norm and per-channel constants fold into `scale` and `shift`. A dense layer is a 1x1 convolution over
- * `batch` images of one pixel. Every fast implementation of either layer, on any backend, starts from this. */
+ * The residual may come after the activation instead. Bias, batch norm and per-channel constants fold into `scale` and
+ * `shift`. A dense layer is a 1x1 convolution over `batch` images of one pixel. Every fast implementation of either
+ * layer, on any backend, starts from this. */
 #pragma once
 
 #include "activation/activation.h"
@@ -28,22 +29,25 @@ typedef struct {
     int folded_count;
     const ci_node *norm;      /* see ci_product_match_norm; usually NULL */
     ci_activation activation; /* an identity has min and max at infinity */
+    ci_residual_place residual_place;
 } ci_product;
 
-/* What a caller can absorb besides folded layers: CI_TAKE(function) for each activation, and a residual. */
+/* What a caller can absorb besides folded layers: CI_TAKE(function) for each activation, and a residual before or after
+ * it. */
 #define CI_TAKE(function) (1u << (function))
 #define CI_TAKE_CLAMPS (CI_TAKE(CI_RELU) | CI_TAKE(CI_RELU6) | CI_TAKE(CI_CLIP))
 #define CI_TAKE_ACTIVATIONS (CI_TAKE(CI_LAST_FUSED + 1) - 1)
 #define CI_TAKE_RESIDUAL (1u << 31)
-#define CI_TAKE_ALL (CI_TAKE_ACTIVATIONS | CI_TAKE_RESIDUAL)
+#define CI_TAKE_LATE_RESIDUAL (1u << 30)
+#define CI_TAKE_ALL (CI_TAKE_ACTIVATIONS | CI_TAKE_RESIDUAL | CI_TAKE_LATE_RESIDUAL)
 
 /* Covers `head` and as much of its tail as `takes` allows. False if `head` is NULL, is neither a conv2d nor a dense
  * layer, or can't be covered. Where two products meet in one addition, the later one takes it. */
 bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *product);
 
-/* Covers the convolution that gives the product's residual, if nothing else reads it. The two are then one longer sum.
- */
-bool ci_product_match_shortcut(ci_step *step, const ci_product *product, ci_product *shortcut);
+/* Covers the convolution that gives the product's residual, if nothing else reads it, and takes the residual away.
+ * The two are then one longer sum. */
+bool ci_product_match_shortcut(ci_step *step, ci_product *product, ci_product *shortcut);
 
 /* Covers the layer norm that gives a dense layer's input, if nothing else reads it, and takes the norm's input instead.
  * Its weight, bias and centring fold into the filters and `shift`. What is left for the kernel is to divide each
@@ -61,6 +65,8 @@ ci_node *ci_reader_through_views(ci_step *step, ci_node *node);
 /* Fills out_channels values each, for a product without a norm. */
 void ci_product_fold(const ci_product *product, float *scale, float *shift);
 
+/* ci_hash_node over all that a product's weights and shift come from. One without a head changes nothing. */
+uint64_t ci_hash_product(uint64_t hash, const ci_product *product);
 /* ci_constant for something made from this product's folded weights. `layout` names the packing. */
 cinfer_status ci_product_constant(ci_step *step, const ci_product *product, const char *layout, size_t bytes,
                                   ci_fill fill, const void *argument, const void **memory);
@@ -72,9 +78,22 @@ cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, 
 
 /* Those filters one after another, in the layer's element type. */
 cinfer_status ci_product_weights(ci_step *step, const ci_product *product, int multiple, const void **weights);
+
+/* The filters as tensor cores read them: [step][filter][128 bytes], swizzled as in shared memory. A tile may read 256
+ * filters past the last. */
+typedef struct {
+    const ci_product *main, *shortcut; /* the shortcut's steps come last; it may have no head */
+    int tap_multiple;                  /* each tap's channels are padded to a multiple of this */
+    bool adjacent;                     /* the filters are in ci_adjacent_channel's order */
+} ci_step_packing;
+cinfer_status ci_pack_steps(ci_step *step, const ci_step_packing *packing, const char **weights);
+/* The steps of one product's sum, and the filters that a step has room for in each group. */
+int ci_product_steps(const ci_product *product, int tap_multiple);
+static inline int ci_padded_filters(const ci_product *p) { return (int)ci_round_up(p->out_channels / p->groups, 32); }
+
 /* `shift`, with 256 zeros after it. */
 cinfer_status ci_product_shift(ci_step *step, const ci_product *product, const float **shift);
-/* The same, plus that of `shortcut` unless it is NULL. */
+/* The same, plus that of `shortcut` if it has a head. */
 cinfer_status ci_product_joint_shift(ci_step *step, const ci_product *product, const ci_product *shortcut,
                                      const float **shift);
 

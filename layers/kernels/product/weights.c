@@ -1,9 +1,11 @@
 /* Folding a product's neighbours into its weights, and packing them. */
 #include "batch_norm/batch_norm.h"
+#include "kernels/parts/swizzle.h"
 #include "kernels/product/product.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static void fold_channel(const ci_product *p, int channel, float *scale, float *shift) {
     double times = 1, plus = p->head->weights[1] ? ci_weight_at(p->head->weights[1], channel) : 0;
@@ -29,11 +31,15 @@ void ci_product_fold(const ci_product *product, float *scale, float *shift) {
         fold_channel(product, k, &scale[k], &shift[k]);
 }
 
+uint64_t ci_hash_product(uint64_t hash, const ci_product *product) {
+    for (int i = 0; i < product->folded_count; i++)
+        hash = ci_hash_node(hash, product->folded[i]);
+    return ci_hash_node(ci_hash_node(hash, product->norm), product->head);
+}
+
 cinfer_status ci_product_constant(ci_step *step, const ci_product *product, const char *layout, size_t bytes,
                                   ci_fill fill, const void *argument, const void **memory) {
-    char tag[128];
-    snprintf(tag, sizeof tag, "%s, %d folded%s", layout, product->folded_count, product->norm ? ", norm" : "");
-    return ci_constant(step, product->head->layer, tag, bytes, fill, argument, memory);
+    return ci_constant_from(step, ci_hash_product(CI_HASH_SEED, product), layout, bytes, fill, argument, memory);
 }
 
 static float sum_of(const float *values, int64_t count) {
@@ -109,6 +115,66 @@ cinfer_status ci_product_weights(ci_step *step, const ci_product *p, int multipl
                                &(rows){p, multiple}, weights);
 }
 
+int ci_product_steps(const ci_product *p, int tap_multiple) {
+    if (!p->head)
+        return 0;
+    const int64_t count = ci_round_up(p->in_channels / p->groups, tap_multiple) * p->kernel_h * p->kernel_w;
+    return (int)ci_ceil_div(count * (int64_t)ci_dtype_size(p->head->tensor.dtype), CI_ROW_BYTES);
+}
+
+static size_t step_bytes(const ci_product *p) {
+    return (size_t)p->groups * (size_t)ci_padded_filters(p) * CI_ROW_BYTES;
+}
+
+typedef struct {
+    const ci_step_packing *how;
+    char *first_step;
+} steps;
+
+/* Tensor cores would cut off the 13 lowest bits. */
+static void round_to_tf32(uint32_t *bits, int count) {
+    for (int i = 0; i < count; i++)
+        if (ci_is_finite(&bits[i], CI_F32))
+            bits[i] = (bits[i] + 0x1000) & ~0x1fffu;
+}
+
+static void store_steps(void *argument, int k, const float *filter, int64_t count) {
+    const steps *to = argument;
+    const ci_product *p = to->how->main;
+    const ci_dtype dtype = p->head->tensor.dtype;
+    const int group_out = p->out_channels / p->groups, channels = CI_ROW_BYTES / (int)ci_dtype_size(dtype);
+    const int row =
+        k / group_out * ci_padded_filters(p) + (to->how->adjacent ? ci_adjacent_channel(k % group_out) : k % group_out);
+    char *eight_rows = to->first_step + (size_t)(row & ~7) * CI_ROW_BYTES;
+    for (int64_t at = 0; at < count; at += channels, eight_rows += step_bytes(p)) {
+        uint32_t words[CI_ROW_BYTES / 4] = {0};
+        ci_from_floats(words, dtype, filter + at, ci_min(count - at, channels));
+        if (p->head->precision == CI_TF32)
+            round_to_tf32(words, CI_COUNT(words));
+        for (int piece = 0; piece < 8; piece++)
+            memcpy(eight_rows + ci_swizzled(row & 7, piece), &words[4 * piece], 16);
+    }
+}
+
+static cinfer_status fill_steps(const void *argument, void *memory) {
+    const ci_step_packing *how = argument;
+    steps to = {how, memory};
+    CI_TRY(ci_product_visit_filters(how->main, how->tap_multiple, store_steps, &to));
+    to.first_step += (size_t)ci_product_steps(how->main, how->tap_multiple) * step_bytes(how->main);
+    return how->shortcut->head ? ci_product_visit_filters(how->shortcut, how->tap_multiple, store_steps, &to)
+                               : CINFER_OK;
+}
+
+cinfer_status ci_pack_steps(ci_step *step, const ci_step_packing *how, const char **weights) {
+    const int count =
+        ci_product_steps(how->main, how->tap_multiple) + ci_product_steps(how->shortcut, how->tap_multiple);
+    char tag[64];
+    snprintf(tag, sizeof tag, "%ssteps of taps padded to %d", how->adjacent ? "adjacent " : "", how->tap_multiple);
+    return ci_constant_from(step, ci_hash_product(ci_hash_product(CI_HASH_SEED, how->main), how->shortcut), tag,
+                            (size_t)count * step_bytes(how->main) + (size_t)256 * CI_ROW_BYTES, fill_steps, how,
+                            (const void **)weights);
+}
+
 /* Adds what the product makes of its norm's bias. */
 static cinfer_status add_norm_bias(const ci_product *p, float *shifts) {
     const int64_t count = p->in_channels;
@@ -134,7 +200,7 @@ static cinfer_status fill_shift(const void *argument, void *memory) {
     float *sum = memory, scale, shift;
     if (both[0]->norm && both[0]->norm->weights[1])
         CI_TRY(add_norm_bias(both[0], sum));
-    for (int i = 0; i < 2 && both[i]; i++)
+    for (int i = 0; i < 2 && both[i]->head; i++)
         for (int k = 0; k < both[i]->out_channels; k++) {
             fold_channel(both[i], k, &scale, &shift);
             sum[k] += shift;
@@ -145,13 +211,13 @@ static cinfer_status fill_shift(const void *argument, void *memory) {
 cinfer_status ci_product_joint_shift(ci_step *step, const ci_product *product, const ci_product *shortcut,
                                      const float **shift) {
     const void *memory = NULL;
-    CI_TRY(ci_product_constant(step, product, shortcut ? "joint shift" : "shift",
-                               (size_t)(product->out_channels + 256) * sizeof(float), fill_shift,
-                               (const ci_product *[]){product, shortcut}, &memory));
+    CI_TRY(ci_constant_from(step, ci_hash_product(ci_hash_product(CI_HASH_SEED, product), shortcut), "shift",
+                            (size_t)(product->out_channels + 256) * sizeof(float), fill_shift,
+                            (const ci_product *[]){product, shortcut}, &memory));
     *shift = memory;
     return CINFER_OK;
 }
 
 cinfer_status ci_product_shift(ci_step *step, const ci_product *product, const float **shift) {
-    return ci_product_joint_shift(step, product, NULL, shift);
+    return ci_product_joint_shift(step, product, &(ci_product){0}, shift);
 }

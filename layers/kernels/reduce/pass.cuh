@@ -14,13 +14,14 @@ struct ReductionPass {
     void *output;
     ci_dtype output_type;
 
-    // Stores this block's part of a line.
+    // Stores this block's part of a line, as a float or in T, the input's type.
+    template <class T>
     __device__ void store(int64_t offset, float value) const {
         offset += blockIdx.y * part_stride;
         if (output_type == CI_F32)
             ((float *)output)[offset] = value;
         else
-            ((half *)output)[offset] = (half)value;
+            ((T *)output)[offset] = (T)value;
     }
 };
 

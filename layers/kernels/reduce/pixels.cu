@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(THREADS) pixel_reduction(const __grid_constant
 #pragma unroll
     for (int warp = 1; warp < WARPS; warp++)
         total = combine<F>(total, of_warps[warp][own / N].at[own % N]);
-    p.store(image * p.image_strides[1] + (first_channel + own) * p.channel_strides[1], total * p.factor);
+    p.store<T>(image * p.image_strides[1] + (first_channel + own) * p.channel_strides[1], total * p.factor);
 }
 
 template <class T>
@@ -112,7 +112,8 @@ bool reduce_pixels(ci_step *step, const ReductionPass &pass, const ci_reduction 
     }
     p.chunks = Divisor::of(ci_ceil_div(vectors, 1 << p.column_bits));
     const dim3 grid((unsigned)(p.chunks.value * images), (unsigned)pass.parts);
-    *status = launch(step, job.input->dtype == CI_F32 ? kernel_for<float>(pass) : kernel_for<half>(pass),
-                     {grid, THREADS, 0, 0}, p);
+    *status = with_any_type(job.input->dtype, [&]<class T>() {
+        return launch(step, kernel_for<T>(pass), {grid, THREADS}, p);
+    });
     return true;
 }

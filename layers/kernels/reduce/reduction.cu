@@ -54,9 +54,9 @@ __global__ void __launch_bounds__(MOST_LINE_THREADS) reduction(const __grid_cons
 #pragma unroll
     for (int i = 0; i < M; i++)
         if (i < own.count)
-            p.store(own.offsets[1] + i * across[1], !p.to_result   ? totals[i]
-                                                    : f == CI_MEAN ? totals[i] / p.count
-                                                                   : any_finish(f, totals[i]));
+            p.store<T>(own.offsets[1] + i * across[1], !p.to_result   ? totals[i]
+                                                       : f == CI_MEAN ? totals[i] / p.count
+                                                                      : any_finish(f, totals[i]));
 }
 
 template <class T>
@@ -74,8 +74,8 @@ cinfer_status launch_pass(ci_step *step, ReductionPass pass, const ci_reduction 
         return status;
     const ci_tensor *const tensors[CI_MAX_WALKED] = {job.input, job.output, job.centre};
     const Params p = {pass, Lines::of(step, tensors, 1, job.axes, pass.parts)};
-    const auto kernel = job.input->dtype == CI_F32 ? kernel_for<float>(p.lines) : kernel_for<half>(p.lines);
-    return launch(step, kernel, p.lines.grid(pass.parts), p);
+    return with_any_type(job.input->dtype,
+                         [&]<class T>() { return launch(step, kernel_for<T>(p.lines), p.lines.grid(pass.parts), p); });
 }
 
 } // namespace

@@ -1,4 +1,4 @@
-// Depthwise convolution on CUDA cores, for any number of channels, in fp32 or fp16.
+// Depthwise convolution on CUDA cores, for any number of channels, in any type.
 #include "kernels/parts/epilogue.cuh"
 #include "kernels/product/sm80/block.h"
 
@@ -14,24 +14,11 @@ struct Params {
     void *output;
     const float *taps; // [kernel * kernel + 1][quads * LANES]; the last row is the shift
     int64_t in_pitch, out_pitch;
-    int in_h, in_w, out_w, channels, pad_top, pad_left;
+    int in_h, in_w, out_w, pad_top, pad_left;
     uint32_t items;
     Divisor quads, runs, rows;
     ci_activation activation;
 };
-
-CI_DEVICE Vector<float, LANES> activate(const ci_activation &activation, const float (&sums)[LANES], float) {
-    Vector<float, LANES> values;
-    for (int c = 0; c < LANES; c++)
-        values.at[c] = ci_activate(&activation, sums[c]);
-    return values;
-}
-
-CI_DEVICE Vector<half, LANES> activate(const ci_activation &activation, const float (&sums)[LANES], half) {
-    uint32_t packed[LANES / 2];
-    activate_and_pack(activation, sums, packed);
-    return bits_as<Vector<half, LANES>>(make_uint2(packed[0], packed[1]));
-}
 
 template <class T, int KERNEL, int STRIDE>
 __global__ __launch_bounds__(THREADS) void depthwise(const Params p) {
@@ -74,13 +61,9 @@ __global__ __launch_bounds__(THREADS) void depthwise(const Params p) {
     for (int i = 0; i < RUN; i++, out += p.out_pitch) {
         if (x + i >= p.out_w)
             break;
-        const Vector<T, LANES> values = activate(p.activation, sums[i], T());
-        if (channel + LANES <= p.channels)
-            *(Vector<T, LANES> *)out = values;
-        else
-            for (int c = 0; c < LANES - 1; c++)
-                if (channel + c < p.channels)
-                    out[c] = values.at[c];
+        Vector<uint32_t, sizeof(T)> words;
+        activate_and_pack<T>(p.activation, sums[i], words.at);
+        *(decltype(words) *)out = words;
     }
 }
 
@@ -106,10 +89,11 @@ void propose(ci_step *step) {
     if (!ci_product_match(step, step->node, CI_TAKE_ACTIVATIONS, p) || !ci_product_is_depthwise(p) ||
         !ci_is_common_window(p) || item_count(p) > INT32_MAX - THREADS)
         return;
-    // Beside its multiplications a thread converts its inputs. The figures were fitted on an H100.
+    // Beside its multiplications a thread converts its inputs. It keeps the plain cores about 63% busy.
     const double instructions = p->kernel_h * (RUN * LANES * p->kernel_w + 8 * (RUN * p->stride_w + p->kernel_w)) + 300;
-    const double issue = (double)item_count(p) * instructions / (119e3 * step->context->device.multiprocessors);
-    ci_offer(step, 0, fmax(ci_roofline(step, 0.8, 1), 1.8 + issue) + 0.9 * (p->kernel_h - 2));
+    const double issue =
+        (double)item_count(p) * instructions / (0.634 * step->context->device.rates.flops[CI_FP32] / 2);
+    ci_offer(step, fmax(ci_roofline(step, 0.8, 1), 1.8 + issue) + 0.9 * (p->kernel_h - 2));
 }
 
 cinfer_status fill_taps(const void *product, void *memory) {
@@ -144,7 +128,6 @@ cinfer_status run(ci_step *step) {
                            .in_h = p->in_h,
                            .in_w = p->in_w,
                            .out_w = p->out_w,
-                           .channels = p->out_channels,
                            .pad_top = p->pad_top,
                            .pad_left = p->pad_left,
                            .items = (uint32_t)item_count(p),
@@ -152,9 +135,10 @@ cinfer_status run(ci_step *step) {
                            .runs = Divisor::of(ci_ceil_div(p->out_w, RUN)),
                            .rows = Divisor::of(p->out_h),
                            .activation = p->activation};
-    const auto kernel = p->output.node->tensor.dtype == CI_F16 ? kernel_for<half>(p->kernel_h, p->stride_h)
-                                                               : kernel_for<float>(p->kernel_h, p->stride_h);
-    return launch(step, kernel, {dim3((unsigned)ci_ceil_div(params.items, THREADS)), THREADS, 0, 0}, params);
+    return with_any_type(step->node->tensor.dtype, [&]<class T>() {
+        return launch(step, kernel_for<T>(p->kernel_h, p->stride_h),
+                      {dim3((unsigned)ci_ceil_div(params.items, THREADS)), THREADS}, params);
+    });
 }
 
 } // namespace

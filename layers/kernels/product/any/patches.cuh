@@ -10,5 +10,8 @@ struct Patches {
 
     // Where that pays, turns `product` into a pointwise one over the rows.
     void match(ci_step *step, ci_product &product);
+    // Enqueues the rows, if there are any, and estimates that.
     cinfer_status gather(ci_step *step) const;
+    double cost(const ci_step *step) const;
+    size_t bytes() const;
 };

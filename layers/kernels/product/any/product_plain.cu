@@ -1,12 +1,11 @@
-// Any product, in fp32 or fp16, without tensor cores: the strict fp32 path and the fallback for all others.
-#include "kernels/parts/ptx.cuh"
+// Any product in any type, without tensor cores: for the groups, filters and sizes that no other kernel takes.
+#include "kernels/parts/epilogue.cuh"
 #include "kernels/product/impls.h"
 #include "kernels/product/product.h"
 
 namespace {
 
 constexpr int TILE = 64, DEPTH = 16, THREADS = 256;
-enum Variant { DIRECT, TILED };
 
 struct Params {
     ci_product p;
@@ -33,10 +32,9 @@ struct Window {
 
 template <class T>
 __device__ void finish(const Params &q, int pixel, int k, float sum) {
-    sum += q.shift[k];
-    if (q.residual)
-        sum += (float)((const T *)q.residual)[pixel * q.p.residual.pitch + k];
-    ((T *)q.output)[pixel * q.p.output.pitch + k] = (T)ci_activate(&q.p.activation, sum);
+    const float residual = q.residual ? (float)((const T *)q.residual)[pixel * q.p.residual.pitch + k] : 0;
+    ((T *)q.output)[pixel * q.p.output.pitch + k] =
+        (T)finish_sum(q.p.activation, q.p.residual_place, sum + q.shift[k], residual);
 }
 
 // One thread for each output: for groups too narrow to fill a tile.
@@ -117,6 +115,8 @@ int64_t tile_count(const Params &q) {
     return ci_ceil_div(ci_product_pixels(&q.p), TILE) * q.p.groups * ci_ceil_div(q.group_out, TILE);
 }
 
+bool is_direct(const Params &q) { return q.group_out < 8 || tile_count(q) > INT32_MAX; }
+
 void propose(ci_step *step) {
     Params &q = *(Params *)step->state;
     ci_product_match(step, step->node, CI_TAKE_ALL, &q.p);
@@ -124,11 +124,12 @@ void propose(ci_step *step) {
     q.group_out = q.p.out_channels / q.p.groups;
     q.padded_in = (int)ci_round_up(q.group_in, 4);
     const double depth = (double)q.p.kernel_h * q.p.kernel_w * q.padded_in;
-    if (q.group_out < 8 || tile_count(q) > INT32_MAX)
-        ci_offer(step, DIRECT, 1 + depth * 0.02 + ci_roofline(step, 0.15, 0.002));
+    if (is_direct(q))
+        ci_offer_variant(step, 1 + depth * 0.02 + ci_plain_roofline(step, 0.15, 0.032), "direct");
     else
-        ci_offer(step, TILED,
-                 1 + depth * 0.04 + ci_roofline(step, 0.3, 0.025 * q.group_out / ci_round_up(q.group_out, TILE)));
+        ci_offer_variant(
+            step, 1 + depth * 0.04 + ci_plain_roofline(step, 0.3, 0.4 * q.group_out / ci_round_up(q.group_out, TILE)),
+            "64x64");
 }
 
 cinfer_status prepare(ci_step *step) {
@@ -142,11 +143,10 @@ cinfer_status prepare(ci_step *step) {
 
 cinfer_status run(ci_step *step) {
     const Params &q = *(Params *)step->state;
-    const bool fp32 = step->node->tensor.dtype == CI_F32;
-    if (step->variant == DIRECT)
-        return launch(step, fp32 ? direct<float> : direct<half>,
-                      strided_grid(step, ci_product_pixels(&q.p) * q.p.out_channels), q);
-    return launch(step, fp32 ? tiled<float> : tiled<half>, {dim3((unsigned)tile_count(q)), THREADS}, q);
+    return with_any_type(step->node->tensor.dtype, [&]<class T>() {
+        return is_direct(q) ? launch(step, direct<T>, strided_grid(step, ci_product_pixels(&q.p) * q.p.out_channels), q)
+                            : launch(step, tiled<T>, {dim3((unsigned)tile_count(q)), THREADS}, q);
+    });
 }
 
 } // namespace

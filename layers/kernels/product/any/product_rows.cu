@@ -1,6 +1,6 @@
 // A pointwise product of very few pixels, such as a classifier at a small batch. Its time is that of reading the
 // weights, so each warp streams one filter. It also absorbs the copy into the caller's output.
-#include "kernels/parts/ptx.cuh"
+#include "kernels/parts/epilogue.cuh"
 #include "kernels/product/impls.h"
 #include "kernels/product/product.h"
 
@@ -14,10 +14,9 @@ struct Params {
     void *output;
     const float *shift;
     int *overflow;
-    bool float_output;
 };
 
-template <class T>
+template <class T, class To>
 __global__ __launch_bounds__(32 * WARPS) void rows(const __grid_constant__ Params q) {
     constexpr int WIDTH = 16 / sizeof(T);
     using Piece = Vector<T, WIDTH>;
@@ -37,8 +36,7 @@ __global__ __launch_bounds__(32 * WARPS) void rows(const __grid_constant__ Param
     wait_for_inputs();
     release_next_kernel();
 
-    if (q.residual && lane == 0)
-        sum += (float)((const T *)q.residual)[pixel * p.residual.pitch + k];
+    const float residual = q.residual ? (float)((const T *)q.residual)[pixel * p.residual.pitch + k] : 0;
     for (int first = lane; first < pieces; first += 32 * HELD) {
         load(x, input, first);
         float parts[WIDTH] = {};
@@ -53,12 +51,9 @@ __global__ __launch_bounds__(32 * WARPS) void rows(const __grid_constant__ Param
         sum += __shfl_xor_sync(~0u, sum, distance);
     if (lane || k != (int)(blockIdx.x * WARPS + threadIdx.x / 32))
         return;
-    sum = ci_activate(&p.activation, sum);
-    if (q.float_output)
-        ((float *)q.output)[pixel * p.output.pitch + k] = sum;
-    else
-        ((half *)q.output)[pixel * p.output.pitch + k] = (half)sum;
-    if (q.overflow && !isfinite(q.float_output ? sum : (float)(half)sum))
+    const To result = (To)finish_sum(p.activation, p.residual_place, sum, residual);
+    ((To *)q.output)[pixel * p.output.pitch + k] = result;
+    if (q.overflow && !isfinite((float)result))
         *q.overflow = 1;
 }
 
@@ -71,13 +66,13 @@ void propose(ci_step *step) {
         p.in_channels * ci_dtype_size(step->node->tensor.dtype) % 16)
         return;
     const double cost = ci_roofline(step, 0.9 / (0.5 + 0.5 * pixels), 1) - 0.3;
-    ci_offer(step, 0, cost);
+    ci_offer(step, cost);
     ci_node *copy = ci_sole_reader(p.output.node);
     if (copy && copy->is_port &&
         ci_tensor_pitch(&copy->tensor, ci_order_of(&p.output.node->tensor), pixels * p.out_channels) &&
         ci_cover(step, copy)) {
         p.output = {copy, p.out_channels};
-        ci_offer(step, 0, cost);
+        ci_offer(step, cost);
     }
 }
 
@@ -85,7 +80,6 @@ cinfer_status prepare(ci_step *step) {
     Params &q = *(Params *)step->state;
     q.input = ci_pixels_data(q.p.input);
     q.residual = ci_pixels_data(q.p.residual);
-    q.float_output = q.p.output.node->tensor.dtype == CI_F32;
     q.overflow = q.p.output.node->is_port ? step->context->overflow : nullptr;
     CI_TRY(ci_product_weights(step, &q.p, 1, &q.weights));
     return ci_product_shift(step, &q.p, &q.shift);
@@ -95,7 +89,11 @@ cinfer_status run(ci_step *step) {
     Params &q = *(Params *)step->state;
     q.output = ci_pixels_data(q.p.output);
     const dim3 grid((unsigned)ci_ceil_div(q.p.out_channels, WARPS), (unsigned)ci_product_pixels(&q.p));
-    return launch(step, step->node->tensor.dtype == CI_F32 ? rows<float> : rows<half>, {grid, 32 * WARPS}, q);
+    return with_any_type(step->node->tensor.dtype, [&]<class T>() {
+        return with_any_type(q.p.output.node->tensor.dtype, [&]<class To>() {
+            return launch(step, rows<T, To>, {grid, 32 * WARPS}, q);
+        });
+    });
 }
 
 } // namespace

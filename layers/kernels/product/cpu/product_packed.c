@@ -32,7 +32,7 @@ static int64_t scratch_floats(const ci_step *step) {
 static void propose(ci_step *step, bool depthwise) {
     state *s = step->state;
     const ci_product *p = &s->product;
-    if (!ci_product_match(step, step->node, CI_TAKE_ALL, &s->product))
+    if (!ci_product_match(step, step->node, CI_TAKE_ACTIVATIONS | CI_TAKE_RESIDUAL, &s->product))
         return;
     s->depthwise = p->groups > 1 && ci_product_is_depthwise(p);
     if (s->depthwise != depthwise)

@@ -1,4 +1,4 @@
-/* The blocks of mobile networks, in fp16 on tensor cores:
+/* The blocks of mobile networks, in 16 bits on tensor cores:
  *
  *     [expand 1x1] -> filter -> [project 1x1, residual]     or     [expand 1x1] -> filter -> squeeze
  *

@@ -6,8 +6,6 @@
 
 #include "kernels/product/sm80/planes.cuh"
 
-#if CI_ARCH >= 80
-
 template <int STRIDE>
 CI_DEVICE int tap_offset(int row, int column, int line) {
     return (row * STRIDE + column % STRIDE) * line + column / STRIDE * CI_SLOT_BYTES;
@@ -15,7 +13,7 @@ CI_DEVICE int tap_offset(int row, int column, int line) {
 
 // Each tap is a diagonal matrix of 8 channels, and one mma takes two taps. Though seven products in eight are with
 // zeros, this takes fewer instructions than converting the inputs to float and multiplying them one by one.
-template <int KERNEL, int STRIDE>
+template <class T, int KERNEL, int STRIDE>
 CI_DEVICE void filter_depthwise(Sums &sums, int from, int line, int plane, int weights_at) {
     constexpr int ROWS = KERNEL + STRIDE, OCTETS = (KERNEL * KERNEL + 7) / 8, LAST = KERNEL - 1;
     const int channel = lane_index() / 4, second = lane_index() / 16;
@@ -47,7 +45,7 @@ CI_DEVICE void filter_depthwise(Sums &sums, int from, int line, int plane, int w
 #pragma unroll
                 for (int m = 0, ky = row; m < 2; m++, ky -= STRIDE)
                     if (has_row(ky))
-                        mma(sums[n][m], in, tap(ky, kx), tap(ky, kx + 1));
+                        mma<T>(sums[n][m], in, tap(ky, kx), tap(ky, kx + 1));
             }
             if (row % 2)
                 continue;
@@ -55,17 +53,17 @@ CI_DEVICE void filter_depthwise(Sums &sums, int from, int line, int plane, int w
 #pragma unroll
             for (int m = 0, ky = row; m < 2; m++, ky -= STRIDE)
                 if (has_row(ky) && has_row(ky + 1))
-                    mma(sums[n][m], in, tap(ky, LAST), tap(ky + 1, LAST));
+                    mma<T>(sums[n][m], in, tap(ky, LAST), tap(ky + 1, LAST));
                 else if (has_row(ky))
-                    mma_k8(sums[n][m], in[0], in[1], tap(ky, LAST));
+                    mma_k8<T>(sums[n][m], in[0], in[1], tap(ky, LAST));
                 else if (has_row(ky + 1))
-                    mma_k8(sums[n][m], in[2], in[3], tap(ky + 1, LAST));
+                    mma_k8<T>(sums[n][m], in[2], in[3], tap(ky + 1, LAST));
         }
     }
 }
 
 // A 3x3 filter that reads `span` groups. Narrower filter groups are blocks on the diagonal of its weights.
-template <int STRIDE>
+template <class T, int STRIDE>
 CI_DEVICE void filter_grouped(Sums &sums, int from, int line, int plane, int weights_at, int span) {
     uint32_t address = address_of(from + lane_index() / 16 * plane);
     start_sums(sums, weights_at + span * 9 * CI_FRAGMENT_BYTES);
@@ -83,12 +81,10 @@ CI_DEVICE void filter_grouped(Sums &sums, int from, int line, int plane, int wei
 #pragma unroll
                 for (int m = 0, ky = row; m < 2; m++, ky -= STRIDE)
                     if (ky >= 0 && ky < 3) {
-                        mma(sums[0][m], in, taps[ky].x, taps[ky].y);
-                        mma(sums[1][m], in, taps[ky].z, taps[ky].w);
+                        mma<T>(sums[0][m], in, taps[ky].x, taps[ky].y);
+                        mma<T>(sums[1][m], in, taps[ky].z, taps[ky].w);
                     }
             }
         }
     }
 }
-
-#endif

@@ -10,9 +10,9 @@ enum {
 };
 
 static bool match(ci_step *step, ci_node *head, unsigned takes, ci_product *p) {
-    return ci_product_match(step, head, takes, p) && p->output.node->tensor.dtype == CI_F16 &&
-           p->in_channels <= MOST_CHANNELS && p->out_channels <= MOST_CHANNELS &&
-           p->input.pitch <= MOST_ROW / p->in_w && ci_max(p->output.pitch, p->residual.pitch) <= INT32_MAX;
+    return ci_product_match(step, head, takes, p) && p->in_channels <= MOST_CHANNELS &&
+           p->out_channels <= MOST_CHANNELS && p->input.pitch <= MOST_ROW / p->in_w &&
+           ci_max(p->output.pitch, p->residual.pitch) <= INT32_MAX;
 }
 
 static bool is_pointwise(const ci_product *p) { return p->groups == 1 && ci_product_is_pointwise(p); }
@@ -78,10 +78,10 @@ void ci_block_match(ci_step *step, ci_block *block, void (*offer)(ci_step *step)
         offer(step);
 }
 
-/* Is it a tensor of halves, whose pixels are evenly spaced runs of `channels` that start on 16 bytes? */
+/* Is it a tensor whose pixels are evenly spaced runs of `channels` that start on 16 bytes? */
 static bool as_pixels(ci_node *node, int channels, ci_pixels *pixels) {
     const ci_tensor *t = &node->tensor;
-    if (t->dtype != CI_F16 || t->shape.rank != 4 || t->shape.dims[1] != channels || node->is_port)
+    if (t->shape.rank != 4 || t->shape.dims[1] != channels || node->is_port)
         return false;
     *pixels = (ci_pixels){node, ci_tensor_pitch(t, ci_order_channels_last(4), channels)};
     return pixels->pitch && pixels->pitch <= INT32_MAX && pixels->pitch % 8 == 0 && node->offset % 8 == 0;

@@ -5,8 +5,8 @@
 #include "kernels/product/sm80/project.cuh"
 
 struct BlockParams {
-    const half *input;
-    half *output;        // the filter's, unless it is projected
+    const uint16_t *input;
+    uint16_t *output;    // the filter's, unless it is projected
     float *partial_sums; // [batch][tiles][groups * CI_GROUP], for a squeeze
     const char *expand_weights, *filter_weights;
     int in_pitch, out_pitch;
@@ -19,8 +19,6 @@ struct BlockParams {
     ci_activation expand_activation, filter_activation;
     ProjectParams project; // its `patches` and `split` are always set
 };
-
-#if CI_ARCH >= 80
 
 // Division of a number below 2^12 by one below 2^8 that differs between blocks.
 struct SmallDivisor {
@@ -41,7 +39,7 @@ struct Tile {
 // The input pixels that a tile reads, without the padding. A table holds, for each, its distance from `origin` and the
 // offset of its slot within a plane of the filter's input.
 struct Window {
-    const half *origin;
+    const uint16_t *origin;
     int count;
     SmallDivisor patches;
 
@@ -95,7 +93,7 @@ CI_DEVICE Window map_tile(const BlockParams &p, uint32_t index) {
     return {p.input + first * p.in_pitch, count, SmallDivisor::of(patches)};
 }
 
-template <int GROUPS>
+template <class T, int GROUPS>
 CI_DEVICE void expand_patch(const BlockParams &p, int patch, int weights_at, int slot_at) {
     const ci_tiling &t = p.tiling;
     const int shift_at = weights_at + p.records.expand - CI_SHIFT_BYTES;
@@ -107,7 +105,7 @@ CI_DEVICE void expand_patch(const BlockParams &p, int patch, int weights_at, int
         uint32_t pixels[2][4];
         load_patch(pixels, address);
         for (int j = 0; j < GROUPS; j++)
-            multiply(sums[j], pixels, load_fragment(weights_at + j * p.records.expand));
+            multiply<T>(sums[j], pixels, load_fragment(weights_at + j * p.records.expand));
         address += 2 * t.in_plane;
         weights_at += CI_FRAGMENT_BYTES;
     };
@@ -117,11 +115,11 @@ CI_DEVICE void expand_patch(const BlockParams &p, int patch, int weights_at, int
         add_group();
 #pragma unroll
     for (int j = 0; j < GROUPS; j++)
-        store_patch(sums[j], p.expand_activation, slot_at + 2 * j * t.wide_plane, t.wide_plane);
+        store_patch<T>(sums[j], p.expand_activation, slot_at + 2 * j * t.wide_plane, t.wide_plane);
 }
 
 // With PAIRS, a warp takes two groups at a time if that leaves no warp idle.
-template <bool PAIRS>
+template <class T, bool PAIRS>
 CI_DEVICE void expand(const BlockParams &p, SmallDivisor patches, int weights_at, int groups) {
     const ci_tiling &t = p.tiling;
     const int paired = PAIRS && patches.value * groups > 3 * CI_BLOCK_WARPS / 2;
@@ -132,35 +130,35 @@ CI_DEVICE void expand(const BlockParams &p, SmallDivisor patches, int weights_at
         const int slot = Window::entry(t, patch * CI_PATCH + lane_index()).y;
         const int slot_at = t.wide_at + 2 * group * t.wide_plane + slot, at = weights_at + group * p.records.expand;
         if (paired && group + 1 < groups)
-            expand_patch<2>(p, patch, at, slot_at);
+            expand_patch<T, 2>(p, patch, at, slot_at);
         else
-            expand_patch<1>(p, patch, at, slot_at);
+            expand_patch<T, 1>(p, patch, at, slot_at);
     }
 }
 
-template <bool SMALL>
+template <class T, bool SMALL>
 CI_DEVICE void filter_patch(const BlockParams &p, Sums &sums, int corner_at, int group, int weights_at) {
     const int line = p.tiling.line, plane = p.tiling.wide_plane, from = corner_at + 2 * group * plane;
     if (p.filter == 31)
-        filter_depthwise<3, 1>(sums, from, line, plane, weights_at);
+        filter_depthwise<T, 3, 1>(sums, from, line, plane, weights_at);
     else if (p.filter == 51)
-        filter_depthwise<5, 1>(sums, from, line, plane, weights_at);
+        filter_depthwise<T, 5, 1>(sums, from, line, plane, weights_at);
     else if (p.filter == 32)
-        filter_depthwise<3, 2>(sums, from, line, plane, weights_at);
+        filter_depthwise<T, 3, 2>(sums, from, line, plane, weights_at);
     else if (SMALL || p.filter == 52)
-        filter_depthwise<5, 2>(sums, from, line, plane, weights_at);
+        filter_depthwise<T, 5, 2>(sums, from, line, plane, weights_at);
     else if (p.filter == 71)
-        filter_depthwise<7, 1>(sums, from, line, plane, weights_at);
+        filter_depthwise<T, 7, 1>(sums, from, line, plane, weights_at);
     else if (p.filter == 72)
-        filter_depthwise<7, 2>(sums, from, line, plane, weights_at);
+        filter_depthwise<T, 7, 2>(sums, from, line, plane, weights_at);
     else if (const int run = corner_at + 2 * p.span.quotient(group) * p.span.value * plane; p.stride == 1)
-        filter_grouped<1>(sums, run, line, plane, weights_at, p.span.value);
+        filter_grouped<T, 1>(sums, run, line, plane, weights_at, p.span.value);
     else
-        filter_grouped<2>(sums, run, line, plane, weights_at, p.span.value);
+        filter_grouped<T, 2>(sums, run, line, plane, weights_at, p.span.value);
 }
 
 // SMALL leaves out all but the depthwise filters of 3 and 5, which need the fewest registers.
-template <bool SMALL>
+template <class T, bool SMALL>
 CI_DEVICE void filter(const BlockParams &p, int wide_at, int weights_at, int groups) {
     const ci_tiling &t = p.tiling;
 #pragma unroll 1
@@ -168,9 +166,9 @@ CI_DEVICE void filter(const BlockParams &p, int wide_at, int weights_at, int gro
         uint32_t group = item;
         const int patch = p.project.patches.take_remainder(group), at = weights_at + group * p.records.filter;
         Sums sums;
-        filter_patch<SMALL>(p, sums, wide_at + Tile::corner(patch * CI_PATCH + lane_index() % 16), group, at);
+        filter_patch<T, SMALL>(p, sums, wide_at + Tile::corner(patch * CI_PATCH + lane_index() % 16), group, at);
         const int slot = (patch * CI_PATCH + lane_index()) * CI_SLOT_BYTES;
-        store_patch(sums, p.filter_activation, t.out_at + 2 * group * t.out_plane + slot, t.out_plane);
+        store_patch<T>(sums, p.filter_activation, t.out_at + 2 * group * t.out_plane + slot, t.out_plane);
     }
 }
 
@@ -196,9 +194,10 @@ CI_DEVICE void write_out(const BlockParams &p, int first, int groups) {
 
 // Sums each channel of the filter's results over the tile, as a product with ones. A slot without a pixel is replaced
 // by the one of zeros that starts shared memory. The last warps do this, since the first have the most other work.
+template <class T>
 CI_DEVICE void sum_channels(const BlockParams &p, float *to, int groups) {
     const ci_tiling &t = p.tiling;
-    const uint32_t ones = pack_halves(1, 1);
+    const uint32_t ones = pack<T>(1, 1);
 #pragma unroll 1
     for (int group = CI_BLOCK_WARPS - 1 - warp_index(); group < groups; group += CI_BLOCK_WARPS) {
         const int plane_at = t.out_at + (2 * group + lane_index() / 8 % 2) * t.out_plane;
@@ -211,7 +210,7 @@ CI_DEVICE void sum_channels(const BlockParams &p, float *to, int groups) {
                 uint32_t values[4];
                 load_matrices_transposed(
                     values, address_of(Tile::pixel(slot) < 0 ? ZEROS_AT : plane_at + slot * CI_SLOT_BYTES));
-                mma(sums[m], values, ones, ones);
+                mma<T>(sums[m], values, ones, ones);
             }
         if (lane_index() % 4 == 0) {
             to[group * CI_GROUP + lane_index() / 4] = sums[0][0] + sums[1][0];
@@ -219,5 +218,3 @@ CI_DEVICE void sum_channels(const BlockParams &p, float *to, int groups) {
         }
     }
 }
-
-#endif

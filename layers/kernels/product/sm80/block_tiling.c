@@ -81,13 +81,14 @@ static void add_projection(clocks *c, const ci_tiling *t, int groups) {
 static double microseconds(const ci_device *device, const ci_tiling *t, clocks c, double blocks, double bytes) {
     /* Wide clusters leave some multiprocessors unused. */
     const double units = device->multiprocessors * (t->sums && t->split > 2 ? 0.91 : 1), each = ceil(blocks / units);
-    const double room =
-        (double)ci_min((device->shared_bytes + 1024) / (t->shared_bytes + 1024), ci_block_residents(t->sums));
+    const double room = (double)ci_min(ci_max(device->multiprocessor_shared_bytes / (t->shared_bytes + 1024), 1),
+                                       ci_block_residents(t->sums));
     const double residents = fmin(each, room), waves = each / residents;
     /* Blocks that start under the kernel before are spread unevenly. */
     const double crowd = residents + 0.34 * (room - residents) * fmin(blocks / units, 1);
-    const double busy = (waves + 0.26 * (ceil(waves) - waves)) * hypot(c.latency, crowd * c.work) / 1750;
-    const double memory = bytes / (16.7e3 * device->multiprocessors);
+    const double busy =
+        (waves + 0.26 * (ceil(waves) - waves)) * hypot(c.latency, crowd * c.work) / 1750 * ci_clock_slowness(device);
+    const double memory = bytes / (0.735 * device->rates.bytes);
     const double start = room == 1 && blocks > units / 2 ? 1.0 : 0.25;
     return start + fmax(busy, memory) + 0.29 * fmin(busy, memory);
 }
@@ -196,9 +197,7 @@ static search start_search(const ci_step *step, bool projects) {
     const ci_device *device = &step->context->device;
     return (search){.device = device,
                     .span = 1,
-                    .most_split = !projects        ? INT32_MAX / 2
-                                  : device->hopper ? CI_MOST_SPLIT
-                                                   : 1,
+                    .most_split = projects ? (int)ci_min(device->most_cluster, CI_MOST_SPLIT) : INT32_MAX / 2,
                     .bytes = ci_step_bytes(step)};
 }
 

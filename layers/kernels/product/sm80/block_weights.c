@@ -49,8 +49,8 @@ static float weight_at(const packer *k, int out, int in, int tap) {
     return k->weights[((int64_t)out * width + in) * tap_count(p) + tap];
 }
 
-static void put_halves(packer *k, const float *values, int count) {
-    ci_from_floats(k->to, CI_F16, values, count);
+static void put_elements(packer *k, const float *values, int count) {
+    ci_from_floats(k->to, k->product->head->tensor.dtype, values, count);
     k->to += (size_t)count * 2;
 }
 
@@ -70,7 +70,7 @@ static void put_fragment(packer *k, int out_group, int in_group, int tap, bool q
         const int in = i / 2 % 2 * 8 + lane % 4 * 2 + i % 2;
         values[i] = weight_at(k, out_group * CI_GROUP + out, in_group * CI_GROUP + in, tap);
     }
-    put_halves(k, values, CI_COUNT(values));
+    put_elements(k, values, CI_COUNT(values));
 }
 
 static void put_by_output(packer *k) {
@@ -103,7 +103,7 @@ static void put_depthwise(packer *k) {
             float values[CI_GROUP * 8];
             for (int i = 0; i < CI_COUNT(values); i++)
                 values[i] = weight_at(k, group * CI_GROUP + i / 8, group * CI_GROUP + i / 8, first + i % 8);
-            put_halves(k, values, CI_COUNT(values));
+            put_elements(k, values, CI_COUNT(values));
         }
         put_shift(k, group);
     }

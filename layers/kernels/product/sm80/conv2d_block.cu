@@ -4,11 +4,9 @@
 
 namespace {
 
-#if CI_ARCH >= 80
-
 // Takes the block's share of the channels through the stages. While one chunk is expanded, `consume` uses the
 // filter's results for the chunk before, and the weights for the next one arrive.
-template <int SUMS, class Start, class Consume>
+template <class T, int SUMS, class Start, class Consume>
 CI_DEVICE void run_stages(const BlockParams &p, int tile, int rank, Start start, Consume consume) {
     const ci_tiling &t = p.tiling;
     const ci_block_records &r = p.records;
@@ -55,9 +53,9 @@ CI_DEVICE void run_stages(const BlockParams &p, int tile, int rank, Start start,
         if (first >= end)
             break;
         if (r.expand)
-            expand<SUMS != 1>(p, window.patches, expand_at(turn), size(first));
+            expand<T, SUMS != 1>(p, window.patches, expand_at(turn), size(first));
         __syncthreads();
-        filter<SUMS != 0>(p, t.wide_at + turn * t.wide_turn, filter_at(turn), size(first));
+        filter<T, SUMS != 0>(p, t.wide_at + turn * t.wide_turn, filter_at(turn), size(first));
         if (loads)
             loader.await();
         else
@@ -65,33 +63,31 @@ CI_DEVICE void run_stages(const BlockParams &p, int tile, int rank, Start start,
     }
 }
 
-#endif
-
 // SUMS is 0 for a block that doesn't project.
-template <int SUMS>
+template <class T, int SUMS>
 __global__ __launch_bounds__(BLOCK_THREADS,
                              ci_block_residents(SUMS)) void block(const __grid_constant__ BlockParams p) {
-#if CI_ARCH >= 80
+    if (!Element<T>::MULTIPLIED)
+        return;
     uint32_t tile = blockIdx.x;
     const int rank = p.project.split.take_remainder(tile);
     if constexpr (SUMS > 0) {
-        Projection<SUMS, Tile> projection(p.project, Tile(), 0, ci_groups(p.project.channels), rank);
-        run_stages<SUMS>(
+        Projection<T, SUMS, Tile> projection(p.project, Tile(), 0, ci_groups(p.project.channels), rank);
+        run_stages<T, SUMS>(
             p, tile, rank, [&] { projection.add_residual(); },
             [&](int, int groups, int weights_at) {
                 projection.accumulate(p.tiling.out_at, p.tiling.out_plane, weights_at, groups, [](auto &, int) {});
             });
         projection.finish();
     } else {
-        run_stages<0>(
+        run_stages<T, 0>(
             p, tile, rank, [] {},
             [&](int first, int groups, int) {
                 if (p.partial_sums)
-                    sum_channels(p, p.partial_sums + ((int64_t)tile * p.groups + first) * CI_GROUP, groups);
+                    sum_channels<T>(p, p.partial_sums + ((int64_t)tile * p.groups + first) * CI_GROUP, groups);
                 write_out(p, first, groups);
             });
     }
-#endif
 }
 
 struct State {
@@ -117,12 +113,12 @@ void offer(ci_step *step) {
         const ci_tiling *t = &(s->tiling = best.at[i]);
         const size_t sums = (size_t)filter->batch * tiles_x(s) * tiles_y(s) * ci_filter_groups(filter) * CI_GROUP;
         step->scratch_bytes = squeezes ? sums * sizeof(float) : 0;
-        ci_offer(step, ((t->tile_h * 100 + t->tile_w) * 100 + t->chunk) * 1000 + t->split, t->cost);
+        ci_offer_variant(step, t->cost, "%dx%d chunk %d split %d", t->tile_h, t->tile_w, t->chunk, t->split);
     }
 }
 
 void propose(ci_step *step) {
-    if (step->context->device.arch >= 80)
+    if (multiplies_16_bits(step))
         ci_block_match(step, &((State *)step->state)->block, offer);
 }
 
@@ -149,8 +145,8 @@ cinfer_status run(ci_step *step) {
     ProjectParams project = {.patches = Divisor::of(t->patches), .split = Divisor::of(t->split)};
     if (projects)
         project = project_params(&b->project, t, s->project_weights, s->project_shift);
-    const BlockParams params = {.input = (const half *)head->input.node->tensor.data,
-                                .output = projects ? nullptr : (half *)filter->output.node->tensor.data,
+    const BlockParams params = {.input = (const uint16_t *)head->input.node->tensor.data,
+                                .output = projects ? nullptr : (uint16_t *)filter->output.node->tensor.data,
                                 .partial_sums = squeezes ? (float *)step->scratch : nullptr,
                                 .expand_weights = s->expand_weights,
                                 .filter_weights = s->filter_weights,
@@ -180,8 +176,13 @@ cinfer_status run(ci_step *step) {
     const int tiles = tiles_x(s) * tiles_y(s);
     const ci_launch_shape shape = {dim3((unsigned)filter->batch * tiles * t->split), BLOCK_THREADS, t->shared_bytes,
                                    projects && t->split > 1 ? t->split : 0};
-    const auto kernel = !projects ? block<0> : t->sums == 1 ? block<1> : block<CI_MOST_SUMS>;
-    CI_TRY(launch(step, kernel, shape, params));
+    CI_TRY(with_16_bits(step->node->tensor.dtype, [&]<class T>() {
+        return launch(step,
+                      !projects      ? block<T, 0>
+                      : t->sums == 1 ? block<T, 1>
+                                     : block<T, CI_MOST_SUMS>,
+                      shape, params);
+    }));
     if (squeezes)
         return ci_squeeze_run(step, &b->squeeze, &s->squeeze_weights, params.partial_sums, tiles, params.groups,
                               filter->out_h * filter->out_w);

@@ -5,24 +5,23 @@
 namespace {
 
 struct Params {
-    const half *image, *gate;
+    const uint16_t *image, *gate;
     int image_pitch, gate_pitch, pixels, in_channels;
     Divisor slices, tiles;
     ci_tiling tiling;
     ProjectParams project;
 };
 
-#if CI_ARCH >= 80
 // Consecutive pixels of one image.
 struct Run {
     int origin, count;
     __device__ int pixel(int slot) const { return slot < count ? origin + slot : -1; }
 };
-#endif
 
-template <int SUMS>
+template <class T, int SUMS>
 __global__ __launch_bounds__(BLOCK_THREADS, ci_block_residents(SUMS)) void gated(const __grid_constant__ Params p) {
-#if CI_ARCH >= 80
+    if (!Element<T>::MULTIPLIED)
+        return;
     const ci_tiling &t = p.tiling;
     uint32_t image = blockIdx.x;
     const int rank = p.project.split.take_remainder(image), origin = p.slices.take_remainder(image) * t.slice;
@@ -53,7 +52,7 @@ __global__ __launch_bounds__(BLOCK_THREADS, ci_block_residents(SUMS)) void gated
     };
 
     fetch_weights(begin, 0);
-    Projection<SUMS, Run> projection(p.project, run, origin, groups, rank);
+    Projection<T, SUMS, Run> projection(p.project, run, origin, groups, rank);
     __syncthreads();
     wait_for_inputs();
     release_next_kernel();
@@ -71,18 +70,17 @@ __global__ __launch_bounds__(BLOCK_THREADS, ci_block_residents(SUMS)) void gated
             fetch_pixels(first + t.chunk, turn ^ 1);
             fetch_weights(first + t.chunk, turn ^ 1);
         }
-        const half2 *gate = &shared_at<half2>(t.in_at + (first - begin) * CI_GROUP * 2) + lane_index() % 4;
+        const uint32_t *gate = &shared_at<uint32_t>(t.in_at + (first - begin) * CI_GROUP * 2) + lane_index() % 4;
         const auto apply_gate = [&](uint32_t(&pixels)[2][4], int k) {
             for (int i = 0; i < 8; i++) {
                 uint32_t &pair = pixels[i / 4][i % 4];
-                pair = bits_as<uint32_t>(__hmul2(bits_as<half2>(pair), gate[k * 8 + i / 2 % 2 * 4]));
+                pair = multiply_pairs<T>(pair, gate[k * 8 + i / 2 % 2 * 4]);
             }
         };
         projection.accumulate(t.out_at + turn * t.wide_turn, t.out_plane, t.weights_at + turn * t.weights_turn,
                               size(first), apply_gate);
     }
     projection.finish();
-#endif
 }
 
 struct State {
@@ -94,13 +92,13 @@ struct State {
 
 void propose(ci_step *step) {
     State *s = (State *)step->state;
-    if (step->context->device.arch < 80 || !ci_gated_match(step, &s->gated))
+    if (!multiplies_16_bits(step) || !ci_gated_match(step, &s->gated))
         return;
     ci_tilings best;
     ci_gated_tilings(step, &s->gated, &best);
     for (int i = 0; i < best.count; i++) {
         const ci_tiling *t = &(s->tiling = best.at[i]);
-        ci_offer(step, ((t->patches * 100 + t->slice) * 100 + t->chunk) * 10 + t->split, t->cost);
+        ci_offer_variant(step, t->cost, "%dx%d chunk %d split %d", t->tile_w, t->slice * CI_GROUP, t->chunk, t->split);
     }
 }
 
@@ -114,8 +112,8 @@ cinfer_status run(ci_step *step) {
     const State *s = (const State *)step->state;
     const ci_product *p = &s->gated.project;
     const ci_tiling *t = &s->tiling;
-    const Params params = {.image = (const half *)s->gated.image.node->tensor.data,
-                           .gate = (const half *)s->gated.gate.node->tensor.data,
+    const Params params = {.image = (const uint16_t *)s->gated.image.node->tensor.data,
+                           .gate = (const uint16_t *)s->gated.gate.node->tensor.data,
                            .image_pitch = (int)s->gated.image.pitch,
                            .gate_pitch = (int)s->gated.gate.pitch,
                            .pixels = p->out_h * p->out_w,
@@ -125,8 +123,10 @@ cinfer_status run(ci_step *step) {
                            .tiling = *t,
                            .project = project_params(p, t, s->weights, s->shift)};
     const dim3 grid(p->batch * params.tiles.value * params.slices.value * t->split);
-    return launch(step, t->sums == 1 ? gated<1> : gated<CI_MOST_SUMS>,
-                  {grid, BLOCK_THREADS, t->shared_bytes, t->split > 1 ? t->split : 0}, params);
+    return with_16_bits(step->node->tensor.dtype, [&]<class T>() {
+        return launch(step, t->sums == 1 ? gated<T, 1> : gated<T, CI_MOST_SUMS>,
+                      {grid, BLOCK_THREADS, t->shared_bytes, t->split}, params);
+    });
 }
 
 } // namespace

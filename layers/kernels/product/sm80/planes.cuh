@@ -9,8 +9,6 @@ constexpr int BLOCK_THREADS = 32 * CI_BLOCK_WARPS;
 // Within the first CI_SHARED_HEAD bytes of shared memory: a slot of zeros, and the Loader's barrier.
 constexpr int ZEROS_AT = 0, LOADER_AT = 16;
 
-#if CI_ARCH >= 80
-
 // Sums for one group of one patch: [8 channels][16 pixels] tiles, as mma holds them.
 using Sums = float[2][2][4];
 
@@ -72,7 +70,7 @@ struct Loader {
 // A pixel's slot in the first plane, and its channels in global memory.
 struct PixelCopy {
     int to;
-    const half *from;
+    const uint16_t *from;
 };
 
 // The whole block copies `count` pixels, with 2^log_lanes threads for each. Planes past `channels` get zeros.
@@ -82,7 +80,7 @@ CI_DEVICE void fetch_planes(int log_lanes, int count, int planes, int plane_byte
 #pragma unroll 1
     for (int number = threadIdx.x >> log_lanes; number < count; number += BLOCK_THREADS >> log_lanes) {
         const PixelCopy pixel = locate(number);
-        const half *from = pixel.from + own * 8;
+        const uint16_t *from = pixel.from + own * 8;
         uint32_t to = address_of(pixel.to + own * plane_bytes);
 #pragma unroll 1
         for (int plane = own; plane < planes; plane += lanes, from += lanes * 8, to += lanes * plane_bytes)
@@ -110,20 +108,22 @@ CI_DEVICE void load_patch(uint32_t (&pixels)[2][4], uint32_t address) {
 
 CI_DEVICE uint4 load_fragment(int at) { return shared_at<uint4>(at + lane_index() * 16); }
 
+template <class T>
 CI_DEVICE void multiply(Sums &sums, const uint32_t (&pixels)[2][4], uint4 weights) {
     for (int m = 0; m < 2; m++) {
-        mma(sums[0][m], pixels[m], weights.x, weights.y);
-        mma(sums[1][m], pixels[m], weights.z, weights.w);
+        mma<T>(sums[0][m], pixels[m], weights.x, weights.y);
+        mma<T>(sums[1][m], pixels[m], weights.z, weights.w);
     }
 }
 
 // Activates the sums and stores them in two planes. Lane i names the slot for the patch's pixel i in the first.
+template <class T>
 CI_DEVICE void store_patch(const Sums &sums, const ci_activation &activation, int slot_at, int plane) {
     float values[16];
     uint32_t packed[8];
     for (int i = 0; i < 16; i++)
         values[i] = sums[i / 8][i / 4 % 2][i % 4];
-    activate_and_pack(activation, values, packed);
+    activate_and_pack<T>(activation, values, packed);
 #if CI_HOPPER
     store_matrices(address_of(slot_at), {packed[0], packed[1], packed[2], packed[3]});
     store_matrices(address_of(slot_at + plane), {packed[4], packed[5], packed[6], packed[7]});
@@ -135,8 +135,6 @@ CI_DEVICE void store_patch(const Sums &sums, const ci_activation &activation, in
     }
 #endif
 }
-
-#endif
 
 #if CI_HOPPER
 

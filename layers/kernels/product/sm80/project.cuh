@@ -4,8 +4,8 @@
 #include "kernels/product/sm80/planes.cuh"
 
 struct ProjectParams {
-    const half *residual;
-    half *output;
+    const uint16_t *residual;
+    uint16_t *output;
     const float *shift;
     const char *weights; // packed by input
     uint32_t residual_pitch, out_pitch;
@@ -16,8 +16,8 @@ struct ProjectParams {
 
 static inline ProjectParams project_params(const ci_product *p, const ci_tiling *t, const char *weights,
                                            const float *shift) {
-    return {.residual = p->residual.node ? (const half *)p->residual.node->tensor.data : nullptr,
-            .output = (half *)p->output.node->tensor.data,
+    return {.residual = (const uint16_t *)ci_pixels_data(p->residual),
+            .output = (uint16_t *)p->output.node->tensor.data,
             .shift = shift,
             .weights = weights,
             .residual_pitch = (uint32_t)p->residual.pitch,
@@ -31,11 +31,9 @@ static inline ProjectParams project_params(const ci_product *p, const ci_tiling 
             .max = p->activation.max};
 }
 
-#if CI_ARCH >= 80
-
 // A block computes `groups` groups from `origin` on; each warp takes one patch and up to SUMS of them. A Tile's
 // pixel(slot) gives the number of the output pixel in a slot, or -1.
-template <int SUMS, class Tile>
+template <class T, int SUMS, class Tile>
 struct Projection {
     const ProjectParams &p;
     const Tile tile;
@@ -72,7 +70,8 @@ struct Projection {
 #pragma unroll
         for (int octet = 0; octet < 4; octet++) {
             const int pixel = pixel_of(patch, octet);
-            const half *from = p.residual + ((uint64_t)(uint32_t)pixel * p.residual_pitch + (uint32_t)channel(first));
+            const uint16_t *from =
+                p.residual + ((uint64_t)(uint32_t)pixel * p.residual_pitch + (uint32_t)channel(first));
 #pragma unroll
             for (int j = 0; j < SUMS; j++)
                 if (pixel >= 0 && j < own_groups())
@@ -80,7 +79,7 @@ struct Projection {
         }
         for (int j = 0; j < SUMS; j++)
             for (int octet = 0; octet < 4; octet++) {
-                const float2 low = unpack_halves(residual[j][octet].x), high = unpack_halves(residual[j][octet].y);
+                const float2 low = unpack<T>(residual[j][octet].x), high = unpack<T>(residual[j][octet].y);
                 const float4 q = quad(j, octet);
                 set_quad(j, octet, {q.x + low.x, q.y + low.y, q.z + high.x, q.w + high.y});
             }
@@ -101,7 +100,7 @@ struct Projection {
 #pragma unroll
             for (int j = 0; j < SUMS; j++)
                 if (j == 0 || j < count)
-                    multiply(sums[j], pixels, load_fragment(weights_at + j * CI_FRAGMENT_BYTES));
+                    multiply<T>(sums[j], pixels, load_fragment(weights_at + j * CI_FRAGMENT_BYTES));
         }
     }
 
@@ -113,7 +112,7 @@ struct Projection {
 #pragma unroll
         for (int octet = 0; octet < 4; octet++) {
             const int pixel = pixel_of(patch, octet);
-            half *to = place(pixel, first);
+            uint16_t *to = place(pixel, first);
 #pragma unroll
             for (int j = 0; j < SUMS; j++)
                 if (pixel >= 0 && j < own_groups())
@@ -138,12 +137,12 @@ struct Projection {
 
     // The warp's groups in which this thread's channels exist.
     __device__ int own_groups() const { return min(count, (p.channels - channel(first) + CI_GROUP - 1) >> 4); }
-    __device__ half *place(uint32_t pixel, int group) const {
+    __device__ uint16_t *place(uint32_t pixel, int group) const {
         return p.output + ((uint64_t)pixel * p.out_pitch + (uint32_t)channel(group));
     }
     __device__ uint2 clamp(float4 q) const {
         uint32_t packed[2];
-        activate_and_pack({.function = CI_CLIP, .min = p.min, .max = p.max}, {q.x, q.y, q.z, q.w}, packed);
+        activate_and_pack<T>({.function = CI_CLIP, .min = p.min, .max = p.max}, {q.x, q.y, q.z, q.w}, packed);
         return make_uint2(packed[0], packed[1]);
     }
 
@@ -178,5 +177,3 @@ struct Projection {
     }
 #endif
 };
-
-#endif

@@ -15,7 +15,7 @@ struct Layout {
 
 struct Params {
     const float *sums;
-    half *gate;
+    uint16_t *gate;
     ci_squeeze_weights weights;
     int64_t gate_pitch;
     int batch, images, parts, part_groups, log_lanes, channels;
@@ -25,9 +25,8 @@ struct Params {
     ci_activation hidden_activation, gate_activation;
 };
 
-#if CI_ARCH >= 80
-
 // 2^log_lanes neighbouring threads add up the parts for four channels of one image.
+template <class T>
 CI_DEVICE void take_means(const Params &p, int first_image, int images, int begin, int groups) {
     const int lanes = 1 << p.log_lanes, own = threadIdx.x & (lanes - 1), row = p.part_groups * 4;
 #pragma unroll 1
@@ -52,12 +51,13 @@ CI_DEVICE void take_means(const Params &p, int first_image, int images, int begi
             for (float &value : sum)
                 value += __shfl_xor_sync(~0u, value, distance);
         if (wanted && own == 0)
-            shared_at<uint2>(p.layout.means_at + image * p.layout.means_pitch + quad * 8) = make_uint2(
-                pack_halves(sum[0] * p.scale, sum[1] * p.scale), pack_halves(sum[2] * p.scale, sum[3] * p.scale));
+            shared_at<uint2>(p.layout.means_at + image * p.layout.means_pitch + quad * 8) =
+                make_uint2(pack<T>(sum[0] * p.scale, sum[1] * p.scale), pack<T>(sum[2] * p.scale, sum[3] * p.scale));
     }
 }
 
 // One group of a product with a row for each image: four sums for the image numbered lane / 4.
+template <class T>
 CI_DEVICE float4 multiply_rows(int rows_at, int pitch, int weights_at, int weights_step, int depth) {
     const uint32_t *row = &shared_at<uint32_t>(rows_at + lane_index() / 4 * pitch) + lane_index() % 4;
     float sums[2][4] = {};
@@ -65,22 +65,23 @@ CI_DEVICE float4 multiply_rows(int rows_at, int pitch, int weights_at, int weigh
     for (int k = 0; k < depth; k++) {
         const uint32_t in[4] = {row[k * 8], 0, row[k * 8 + 4], 0};
         const uint4 weights = load_fragment(weights_at + k * weights_step);
-        mma(sums[0], in, weights.x, weights.y);
-        mma(sums[1], in, weights.z, weights.w);
+        mma<T>(sums[0], in, weights.x, weights.y);
+        mma<T>(sums[1], in, weights.z, weights.w);
     }
     return {sums[0][0], sums[0][1], sums[1][0], sums[1][1]};
 }
 
+template <class T>
 CI_DEVICE uint2 finish(const ci_activation &activation, float4 sums, float4 shift) {
     uint32_t packed[2];
-    activate_and_pack(activation, {sums.x + shift.x, sums.y + shift.y, sums.z + shift.z, sums.w + shift.w}, packed);
+    activate_and_pack<T>(activation, {sums.x + shift.x, sums.y + shift.y, sums.z + shift.z, sums.w + shift.w}, packed);
     return make_uint2(packed[0], packed[1]);
 }
 
-#endif
-
+template <class T>
 __global__ __launch_bounds__(BLOCK_THREADS) void squeeze(const __grid_constant__ Params p) {
-#if CI_ARCH >= 80
+    if (!Element<T>::MULTIPLIED)
+        return;
     const Layout &l = p.layout;
     const int rank = blockIdx.x % l.split, first_image = blockIdx.x / l.split * p.images;
     const int images = min(p.images, p.batch - first_image), image = lane_index() / 4, quad = lane_index() % 4;
@@ -105,11 +106,12 @@ __global__ __launch_bounds__(BLOCK_THREADS) void squeeze(const __grid_constant__
     __syncthreads();
     wait_for_inputs();
     release_next_kernel();
-    take_means(p, first_image, images, begin, groups);
+    take_means<T>(p, first_image, images, begin, groups);
     loader.await();
 
     const auto reduce = [&](int group) {
-        return multiply_rows(l.means_at, l.means_pitch, CI_SHARED_HEAD + group * CI_FRAGMENT_BYTES, reduce_row, groups);
+        return multiply_rows<T>(l.means_at, l.means_pitch, CI_SHARED_HEAD + group * CI_FRAGMENT_BYTES, reduce_row,
+                                groups);
     };
 #if CI_HOPPER
     if (l.split > 1) {
@@ -132,28 +134,27 @@ __global__ __launch_bounds__(BLOCK_THREADS) void squeeze(const __grid_constant__
 #endif
         const float4 shift = shared_at<float4>(hidden_shifts_at + group * CI_SHIFT_BYTES + quad * 16);
         shared_at<uint2>(l.hidden_at + image * l.hidden_pitch + group * CI_GROUP * 2 + quad * 8) =
-            finish(p.hidden_activation, sums, shift);
+            finish<T>(p.hidden_activation, sums, shift);
     }
     __syncthreads();
 
 #pragma unroll 1
     for (int group = warp_index(); group < groups; group += CI_BLOCK_WARPS) {
-        const float4 sums = multiply_rows(l.hidden_at, l.hidden_pitch, l.restore_at + group * CI_FRAGMENT_BYTES,
-                                          groups * CI_FRAGMENT_BYTES, l.hidden_groups);
+        const float4 sums = multiply_rows<T>(l.hidden_at, l.hidden_pitch, l.restore_at + group * CI_FRAGMENT_BYTES,
+                                             groups * CI_FRAGMENT_BYTES, l.hidden_groups);
         const uint2 gate =
-            finish(p.gate_activation, sums, shared_at<float4>(shifts_at + group * CI_SHIFT_BYTES + quad * 16));
+            finish<T>(p.gate_activation, sums, shared_at<float4>(shifts_at + group * CI_SHIFT_BYTES + quad * 16));
         const int channel = (begin + group) * CI_GROUP + quad * 4;
         if (image < images && channel < p.channels)
             *(uint2 *)(p.gate + (first_image + image) * p.gate_pitch + channel) = gate;
     }
-#endif
 }
 
 // Splits the channels once a block would have many weights or partial sums to read.
 Layout lay_out(const ci_device *device, const ci_squeeze *s, int parts) {
     Layout l = {.groups = ci_groups(s->reduce.in_channels), .hidden_groups = ci_groups(s->reduce.out_channels)};
     const bool large = l.groups * l.hidden_groups > 16 || (int64_t)l.groups * parts > 1024;
-    l.share = (int)ci_ceil_div(l.groups, device->hopper && large ? CI_MOST_SPLIT : 1);
+    l.share = (int)ci_ceil_div(l.groups, large ? ci_min(device->most_cluster, CI_MOST_SPLIT) : 1);
     l.split = (int)ci_ceil_div(l.groups, l.share);
     // The padding spreads the images over the banks.
     l.means_pitch = l.share * CI_GROUP * 2 + 16;
@@ -191,7 +192,7 @@ cinfer_status ci_squeeze_run(ci_step *step, const ci_squeeze *s, const ci_squeez
     while (log_lanes < 5 && LOADS << log_lanes < parts && images * quads << (log_lanes + 1) <= BLOCK_THREADS)
         log_lanes++;
     const Params params = {.sums = sums,
-                           .gate = (half *)s->restore.output.node->tensor.data,
+                           .gate = (uint16_t *)s->restore.output.node->tensor.data,
                            .weights = *weights,
                            .gate_pitch = s->restore.output.pitch,
                            .batch = batch,
@@ -206,6 +207,7 @@ cinfer_status ci_squeeze_run(ci_step *step, const ci_squeeze *s, const ci_squeez
                            .hidden_activation = s->reduce.activation,
                            .gate_activation = s->restore.activation};
     const dim3 grid((unsigned)ci_ceil_div(batch, images) * layout.split);
-    return launch(step, squeeze, {grid, BLOCK_THREADS, layout.shared_bytes, layout.split > 1 ? layout.split : 0},
-                  params);
+    return with_16_bits(step->node->tensor.dtype, [&]<class T>() {
+        return launch(step, squeeze<T>, {grid, BLOCK_THREADS, layout.shared_bytes, layout.split}, params);
+    });
 }

@@ -6,9 +6,8 @@
 // chunk at a time; while it applies the activation, the block's other warpgroups keep the tensor cores busy.
 #include "device/tensor_map.h"
 #include "kernels/parts/epilogue.cuh"
-#include "kernels/parts/hopper.cuh"
-#include "kernels/parts/registers.cuh"
-#include "kernels/parts/rota.cuh"
+#include "kernels/parts/ping_pong.cuh"
+#include "kernels/parts/ring.cuh"
 #include "kernels/product/product.h"
 
 #include <stdlib.h>
@@ -16,8 +15,13 @@
 namespace {
 
 constexpr int ROWS = 64, CHUNK = 64, MAX_GROUPS = 3, MAX_STAGES = 8;
-constexpr int ROW_BYTES = 128, PANEL_BYTES = 64 * ROW_BYTES; // a panel is 64 swizzled rows of 64 halves
-constexpr int BARRIER_BYTES = 8 * (4 * MAX_STAGES + 3 * MAX_GROUPS);
+constexpr int ROW_BYTES = CI_ROW_BYTES, PANEL_BYTES = 64 * ROW_BYTES; // a panel is 64 swizzled rows
+
+struct Barriers {
+    RingBarriers<MAX_STAGES> up, down;
+    RingBarriers<MAX_GROUPS> inputs; // a ring of one stage for each warpgroup
+    uint64_t turns[MAX_GROUPS];
+};
 
 // Sizes for `width` channels in and out. A chunk's weights are its rows of `up`, then its columns of `down`.
 struct Sizes {
@@ -31,8 +35,8 @@ struct Sizes {
 struct Params {
     CUtensorMap input;
     const char *weights; // the chunks, then the shifts
-    const half *residual;
-    half *output;
+    const uint16_t *residual;
+    uint16_t *output;
     int64_t residual_pitch, output_pitch;
     ci_activation activation;
     int rows, out_channels, chunks, stages, shift_bytes;
@@ -43,7 +47,7 @@ struct Params {
 struct State {
     Params params;
     ci_product up, down;
-    int width;
+    int width, groups;
 };
 
 #if CI_HOPPER
@@ -51,23 +55,23 @@ struct State {
 template <int WIDTH>
 struct Shared {
     static constexpr Sizes SIZES = WIDTH;
-    uint32_t inputs, ring, shifts, barriers;
+    uint32_t inputs, stages, shifts;
+    Barriers *barriers;
 
     __device__ Shared(const Params &p, int groups) {
         inputs = shared_address(shared_memory());
-        ring = inputs + groups * SIZES.up_bytes;
-        shifts = ring + p.stages * SIZES.chunk_bytes;
-        barriers = shifts + p.shift_bytes;
+        stages = inputs + groups * SIZES.up_bytes;
+        shifts = stages + p.stages * SIZES.chunk_bytes;
+        barriers = (Barriers *)(shared_memory() + (shifts - inputs) + p.shift_bytes);
     }
     __device__ uint32_t input(int group) const { return inputs + group * SIZES.up_bytes; }
-    __device__ uint32_t weights(int stage, int half) const {
-        return ring + stage * SIZES.chunk_bytes + half * SIZES.up_bytes;
+    __device__ uint32_t up(int stage) const { return stages + stage * SIZES.chunk_bytes; }
+    __device__ uint32_t down(int stage) const { return up(stage) + SIZES.up_bytes; }
+    __device__ Ring input_ring(int group) const {
+        Ring ring(barriers->inputs, 1);
+        ring.barriers = ring.full(group);
+        return ring;
     }
-    __device__ uint32_t full(int stage, int half) const { return barriers + 8 * (2 * stage + half); }
-    __device__ uint32_t empty(int stage, int half) const { return full(MAX_STAGES + stage, half); }
-    __device__ uint32_t input_full(int group) const { return full(2 * MAX_STAGES + group, 0); }
-    __device__ uint32_t input_empty(int group) const { return full(2 * MAX_STAGES + group, 1); }
-    __device__ uint32_t turns() const { return input_full(MAX_GROUPS); }
 };
 
 // A warpgroup whose rows in the last lap lie beyond the tensor works on zeros.
@@ -79,20 +83,17 @@ CI_DEVICE int first_row(const Params &p, int lap, int group, int groups) {
 template <int WIDTH>
 CI_DEVICE void fetch_weights(const Params &p, const Shared<WIDTH> &shared, int groups) {
     constexpr Sizes SIZES = WIDTH;
-    for (int lap = 0, stage = 0, parity = 1; first_row(p, lap, 0, groups) < p.rows; lap++) {
-        for (int chunk = 0; chunk < p.chunks; chunk++) {
-            for (int half = 0; half < 2; half++) {
-                const int bytes = half ? SIZES.down_bytes : SIZES.up_bytes;
-                const int extra = lap + chunk + half ? 0 : p.shift_bytes;
-                barrier_wait(shared.empty(stage, half), parity);
-                barrier_expect(shared.full(stage, half), bytes + extra);
-                if (extra)
-                    load_bytes(shared.shifts, p.weights + p.chunks * SIZES.chunk_bytes, extra, shared.full(0, 0));
-                load_bytes(shared.weights(stage, half), p.weights + chunk * SIZES.chunk_bytes + half * SIZES.up_bytes,
-                           bytes, shared.full(stage, half));
-            }
-            if (++stage == p.stages)
-                stage = 0, parity ^= 1;
+    Ring up(shared.barriers->up, p.stages), down(shared.barriers->down, p.stages);
+    for (int lap = 0; first_row(p, lap, 0, groups) < p.rows; lap++) {
+        for (int chunk = 0; chunk < p.chunks; chunk++, up.next(), down.next()) {
+            const char *weights = p.weights + chunk * SIZES.chunk_bytes;
+            const int extra = lap + chunk ? 0 : p.shift_bytes;
+            const uint32_t full = up.acquire(SIZES.up_bytes + extra);
+            if (extra)
+                load_bytes(shared.shifts, p.weights + p.chunks * SIZES.chunk_bytes, extra, full);
+            load_bytes(shared.up(up.index), weights, SIZES.up_bytes, full);
+            load_bytes(shared.down(down.index), weights + SIZES.up_bytes, SIZES.down_bytes,
+                       down.acquire(SIZES.down_bytes));
         }
         if (p.stages == p.chunks)
             return;
@@ -104,11 +105,11 @@ CI_DEVICE void fetch_inputs(const Params &p, const Shared<WIDTH> &shared, int gr
     constexpr Sizes SIZES = WIDTH;
     prefetch_map(p.input);
     wait_for_inputs();
-    for (int lap = 0; first_row(p, lap, 0, groups) < p.rows; lap++) {
-        barrier_wait(shared.input_empty(group), (lap & 1) ^ 1);
-        barrier_expect(shared.input_full(group), SIZES.up_bytes);
+    Ring ring = shared.input_ring(group);
+    for (int lap = 0; first_row(p, lap, 0, groups) < p.rows; lap++, ring.next()) {
+        const uint32_t full = ring.acquire(SIZES.up_bytes);
         for (int panel = 0; panel < SIZES.panels; panel++)
-            load_box(shared.input(group) + panel * PANEL_BYTES, p.input, shared.input_full(group), 64 * panel,
+            load_box(shared.input(group) + panel * PANEL_BYTES, p.input, full, 64 * panel,
                      first_row(p, lap, group, groups));
     }
 }
@@ -119,7 +120,8 @@ struct Runs {
     Vector<uint32_t, 4> at[2][WIDTH / 32];
 
     template <class Visit>
-    __device__ __forceinline__ void for_each(const Params &p, const half *data, int64_t pitch, int first, Visit visit) {
+    __device__ __forceinline__ void for_each(const Params &p, const uint16_t *data, int64_t pitch, int first,
+                                             Visit visit) {
         const int channel = threadIdx.x % 4 * 8;
 #pragma unroll
         for (int h = 0; h < 2; h++) {
@@ -135,11 +137,12 @@ struct Runs {
         for_each(p, p.residual, p.residual_pitch, first,
                  [](auto &held, auto *stored, bool exists) { held = exists ? *stored : Vector<uint32_t, 4>{}; });
     }
+    template <class T>
     __device__ __forceinline__ void add_and_store(const Params &p, int first, const float (&sums)[WIDTH / 2]) {
 #pragma unroll
         for (int i = 0; i < WIDTH / 4; i++) {
             uint32_t &pair = at[i % 2][i / 8].at[i / 2 % 4];
-            pair = pack_halves(sums[2 * i] + unpack_halves(pair).x, sums[2 * i + 1] + unpack_halves(pair).y);
+            pair = pack<T>(sums[2 * i] + unpack<T>(pair).x, sums[2 * i + 1] + unpack<T>(pair).y);
         }
         for_each(p, p.output, p.output_pitch, first, [](auto &held, auto *stored, bool exists) {
             if (exists)
@@ -159,18 +162,19 @@ CI_DEVICE void start_sums(float (&sums)[N], const float4 *shifts) {
     pin_all(sums);
 }
 
-template <int WIDTH>
+template <class T, int WIDTH>
 CI_DEVICE void multiply(const Params &p, const Shared<WIDTH> &shared, int group, int groups) {
-    constexpr int UP = 0, DOWN = 1;
     constexpr bool FETCH_EARLY = WIDTH <= 96; // wider sums leave no registers for the residual to wait in
     constexpr bool OVERLAP = WIDTH <= 128;    // nor for two products at once
     const float4 *shifts = (const float4 *)(shared_memory() + (shared.shifts - shared.inputs));
-    const bool streamed = p.stages < p.chunks, leads = threadIdx.x % 32 == 0;
-    Rota rota(shared.turns(), group, groups, p.in_turn);
+    const bool streamed = p.stages < p.chunks;
+    Ring ring(shared.barriers->up, p.stages), inputs = shared.input_ring(group);
+    const Ring downs(shared.barriers->down, p.stages); // it keeps step with `ring`
+    PingPong turns(shared_address(shared.barriers->turns), group, groups, p.in_turn);
     const uint64_t input = swizzled_operand(shared.input(group));
     wait_for_inputs();
 
-    for (int lap = 0, stage = 0, parity = 0; first_row(p, lap, 0, groups) < p.rows; lap++) {
+    for (int lap = 0; first_row(p, lap, 0, groups) < p.rows; lap++, inputs.next()) {
         if (first_row(p, lap + 1, 0, groups) >= p.rows)
             release_next_kernel();
         const int first = first_row(p, lap, group, groups);
@@ -178,77 +182,75 @@ CI_DEVICE void multiply(const Params &p, const Shared<WIDTH> &shared, int group,
         if (FETCH_EARLY)
             runs.load_residual(p, first);
         float sums[WIDTH / 2];
-        barrier_wait(shared.full(stage, UP), parity); // the first one brings the shifts
+        ring.await(); // the first one brings the shifts
         start_sums(sums, shifts + p.chunks * CHUNK / 2);
-        barrier_wait(shared.input_full(group), lap & 1);
+        inputs.await();
 
         int previous = 0;
         for (int chunk = 0; chunk < p.chunks; chunk++) {
             float hidden[CHUNK / 2];
-            barrier_wait(shared.full(stage, UP), parity);
+            ring.await();
             start_sums(hidden, shifts + chunk * CHUNK / 2);
-            const uint64_t up = swizzled_operand(shared.weights(stage, UP));
+            const uint64_t up = swizzled_operand(shared.up(ring.index));
             wgmma_fence();
 #pragma unroll
             for (int k = 0; k < WIDTH / 16; k++) {
                 const int at = k / 4 * PANEL_BYTES / 16 + k % 4 * 2;
-                wgmma(hidden, input + at, up + at, 1);
+                wgmma<T>(hidden, input + at, up + at, 1);
             }
             wgmma_commit();
             if (OVERLAP && chunk > 0)
-                rota.pass();
+                turns.pass();
             wgmma_wait<0>(); // also for the last chunk's second product
             pin_all(hidden);
-            if (leads && streamed)
-                barrier_arrive(shared.empty(stage, UP));
-            if (leads && streamed && chunk > 0)
-                barrier_arrive(shared.empty(previous, DOWN));
-            if (leads && chunk == p.chunks - 1)
-                barrier_arrive(shared.input_empty(group));
+            if (streamed)
+                ring.release(ring.index);
+            if (streamed && chunk > 0)
+                downs.release(previous);
+            if (chunk == p.chunks - 1)
+                inputs.release(0);
 
             uint32_t activated[CHUNK / 4];
-            activate_and_pack(p.activation, hidden, activated);
-            barrier_wait(shared.full(stage, DOWN), parity);
-            const uint64_t down = swizzled_operand(shared.weights(stage, DOWN));
+            activate_and_pack<T>(p.activation, hidden, activated);
+            barrier_wait(downs.full(ring.index), ring.phase);
+            const uint64_t down = swizzled_operand(shared.down(ring.index));
             pin_all(activated);
-            rota.take();
+            turns.take();
             wgmma_fence();
 #pragma unroll
             for (int k = 0; k < CHUNK / 16; k++)
-                wgmma(sums, *(const uint32_t(*)[4])(activated + 4 * k), down + 2 * k, 1);
+                wgmma<T>(sums, *(const uint32_t(*)[4])(activated + 4 * k), down + 2 * k, 1);
             wgmma_commit();
             if (!OVERLAP || chunk == p.chunks - 1)
-                rota.pass();
+                turns.pass();
             if (!OVERLAP)
                 wgmma_wait<0>();
-            previous = stage;
-            if (++stage == p.stages)
-                stage = 0, parity ^= streamed;
+            previous = ring.index;
+            ring.next();
+            ring.phase &= streamed;
         }
         wgmma_wait<0>();
         pin_all(sums);
-        if (leads && streamed)
-            barrier_arrive(shared.empty(previous, DOWN));
+        if (streamed)
+            downs.release(previous);
 
         if (!FETCH_EARLY)
             runs.load_residual(p, first);
-        runs.add_and_store(p, first, sums);
+        runs.template add_and_store<T>(p, first, sums);
     }
 }
 #endif
 
 // The first warpgroup moves data: its warp 0 the weights, and each other warp the inputs of one multiplying group.
-template <int WIDTH>
+template <class T, int WIDTH>
 __global__ void __launch_bounds__(128 * (MAX_GROUPS + 1), 1) mlp(const __grid_constant__ Params p) {
 #if CI_HOPPER
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), groups = blockDim.x / 128 - 1;
     const Shared<WIDTH> shared(p, groups);
-    if (threadIdx.x < 2 * MAX_STAGES)
-        barrier_init(shared.full(0, threadIdx.x), 1), barrier_init(shared.empty(0, threadIdx.x), 4 * groups);
+    Ring::init(shared.barriers->up, 4 * groups), Ring::init(shared.barriers->down, 4 * groups);
+    Ring::init(shared.barriers->inputs, 4);
     if (threadIdx.x < MAX_GROUPS)
-        barrier_init(shared.input_full(threadIdx.x), 1), barrier_init(shared.input_empty(threadIdx.x), 4);
-    if (threadIdx.x < MAX_GROUPS)
-        barrier_init(shared.turns() + 8 * threadIdx.x, 4);
+        barrier_init(shared_address(&shared.barriers->turns[threadIdx.x]), 4);
     barrier_init_fence();
     __syncthreads();
 
@@ -260,15 +262,12 @@ __global__ void __launch_bounds__(128 * (MAX_GROUPS + 1), 1) mlp(const __grid_co
             fetch_inputs(p, shared, warp - 1, groups);
     } else {
         grow_registers<160>();
-        multiply(p, shared, warp / 4 - 1, groups);
+        multiply<T>(p, shared, warp / 4 - 1, groups);
     }
 #endif
 }
 
-constexpr struct {
-    int width;
-    void (*kernel)(Params);
-} KERNELS[] = {{96, mlp<96>}, {128, mlp<128>}, {192, mlp<192>}};
+constexpr int WIDTHS[] = {96, 128, 192};
 
 bool is_plain(const ci_product &p) { return ci_product_is_pointwise(&p) && p.groups == 1; }
 
@@ -281,19 +280,18 @@ bool cover_pair(ci_step *step, ci_product &up, ci_product &down) {
 }
 
 int fixed_bytes(const State &s, int groups) {
-    return groups * Sizes(s.width).up_bytes + s.params.shift_bytes + BARRIER_BYTES;
+    return groups * Sizes(s.width).up_bytes + s.params.shift_bytes + (int)sizeof(Barriers);
 }
 
-// The variant is the number of multiplying warpgroups, plus 10 if they keep to a rota.
 void propose(ci_step *step) {
     State &s = *(State *)step->state;
     Params &p = s.params;
     const ci_device &device = step->context->device;
-    if (!device.hopper || step->node->tensor.dtype != CI_F16 || !cover_pair(step, s.up, s.down))
-        return ci_decline(step, "it needs Hopper, fp16, and a second product after this one");
-    for (const auto &kernel : KERNELS)
-        if (!s.width && kernel.width >= ci_max(s.up.in_channels, s.down.out_channels))
-            s.width = kernel.width;
+    if (!device.hopper || !multiplies_16_bits(step) || !cover_pair(step, s.up, s.down))
+        return ci_decline(step, "it needs Hopper, 16 bits, and a second product after this one");
+    for (const int width : WIDTHS)
+        if (!s.width && width >= ci_max(s.up.in_channels, s.down.out_channels))
+            s.width = width;
     if (!s.width)
         return ci_decline(step, "the input or the output is too wide");
     p.rows = (int)ci_product_pixels(&s.up);
@@ -307,16 +305,12 @@ void propose(ci_step *step) {
         const double chunk = 0.22 + 0.0024 * s.width + groups * (0.18 + 0.00167 * s.width);
         const double cost =
             fmax(0.8 + (double)ci_ceil_div(tiles, groups) * p.chunks * chunk, ci_roofline(step, 0.85, 0.8));
-        if (p.stages >= ci_min(p.chunks, 2))
-            ci_offer(step, groups, cost);
-        if (p.stages >= ci_min(p.chunks, 2) && groups > 1)
-            ci_offer(step, 10 + groups, 1.01 * cost);
+        s.groups = groups;
+        for (bool in_turn : {false, true})
+            if (p.in_turn = in_turn; p.stages >= ci_min(p.chunks, 2) && groups > in_turn)
+                ci_offer_variant(step, cost * (in_turn ? 1.01 : 1), "warpgroups %d%s", groups,
+                                 in_turn ? " in turn" : "");
     }
-}
-
-// Puts a weight where wgmma looks for it, in rows of 64 halves that are swizzled by 128 bytes.
-void place(char *rows, int row, int column, float weight) {
-    ci_from_floats(rows + row * ROW_BYTES + (column / 8 ^ row % 8) * 16 + column % 8 * 2, CI_F16, &weight, 1);
 }
 
 cinfer_status fill_weights(const void *argument, void *memory) {
@@ -330,6 +324,9 @@ cinfer_status fill_weights(const void *argument, void *memory) {
     ci_product_fold(&s.up, up_scale, up_shift);
     ci_product_fold(&s.down, down_scale, down_shift);
 
+    const auto place = [&](char *rows, int row, int column, float weight) {
+        ci_from_floats(rows + ci_swizzled(row, column / 8) + column % 8 * 2, s.up.head->tensor.dtype, &weight, 1);
+    };
     float *shifts = (float *)((char *)memory + s.params.chunks * sizes.chunk_bytes);
     const auto place_shift = [&](int i, float shift) {
         shifts[i / 2 * 4 + i % 2] = shifts[i / 2 * 4 + i % 2 + 2] = shift;
@@ -342,8 +339,7 @@ cinfer_status fill_weights(const void *argument, void *memory) {
         place_shift(h, up_shift[h]);
     }
     for (int o = 0; o < outputs; o++) {
-        // Output channels are shuffled so that a thread's sums are runs of 8 neighbours.
-        const int column = o / 32 * 32 + o / 2 % 4 * 8 + o / 8 % 4 * 2 + o % 2;
+        const int column = ci_adjacent_channel(o);
         for (int h = 0; h < hidden; h++)
             place(chunk_of(h) + sizes.up_bytes, column, h % CHUNK,
                   down_scale[o] * ci_weight_at(s.down.head->weights[0], o * hidden + h));
@@ -356,30 +352,30 @@ cinfer_status fill_weights(const void *argument, void *memory) {
 cinfer_status prepare(ci_step *step) {
     State &s = *(State *)step->state;
     Params &p = s.params;
-    p.residual = s.down.residual.node ? (const half *)s.down.residual.node->tensor.data : nullptr;
+    p.residual = (const uint16_t *)ci_pixels_data(s.down.residual);
     p.residual_pitch = s.down.residual.pitch;
-    p.output = (half *)s.down.output.node->tensor.data;
+    p.output = (uint16_t *)ci_pixels_data(s.down.output);
     p.output_pitch = s.down.output.pitch;
     p.out_channels = s.down.out_channels;
-    p.in_turn = step->variant > 10;
     p.backwards = step->position % 2;
     p.activation = s.up.activation;
-    const ci_map_source input = {s.up.input.node->tensor.data, 2, {s.up.in_channels, p.rows}, {1, s.up.input.pitch}};
+    const ci_map_source input = {
+        s.up.input.node->tensor.data, step->node->precision, 2, {s.up.in_channels, p.rows}, {1, s.up.input.pitch}};
     const int box[4] = {64, ROWS};
     CI_TRY(ci_map_boxes(&p.input, &input, box, ROW_BYTES));
-    return ci_product_constant(step, &s.down, "after a product", p.chunks * Sizes(s.width).chunk_bytes + p.shift_bytes,
-                               fill_weights, &s, (const void **)&p.weights);
+    return ci_constant_from(step, ci_hash_product(ci_hash_product(CI_HASH_SEED, &s.up), &s.down), "perceptron",
+                            p.chunks * Sizes(s.width).chunk_bytes + p.shift_bytes, fill_weights, &s,
+                            (const void **)&p.weights);
 }
 
 cinfer_status run(ci_step *step) {
     const State &s = *(State *)step->state;
-    const int groups = step->variant % 10,
-              bytes = fixed_bytes(s, groups) + s.params.stages * Sizes(s.width).chunk_bytes;
     const int64_t blocks = ci_min(ci_ceil_div(s.params.rows, ROWS), step->context->device.multiprocessors);
-    const auto *chosen = KERNELS;
-    while (chosen->width != s.width)
-        chosen++;
-    return launch(step, chosen->kernel, {dim3((unsigned)blocks), 128 * (groups + 1), bytes, 0}, s.params);
+    const ci_launch_shape shape = {dim3((unsigned)blocks), 128 * (s.groups + 1),
+                                   fixed_bytes(s, s.groups) + s.params.stages * Sizes(s.width).chunk_bytes};
+    return with_16_bits(step->node->tensor.dtype, [&]<class T>() {
+        return launch(step, s.width == 96 ? mlp<T, 96> : s.width == 128 ? mlp<T, 128> : mlp<T, 192>, shape, s.params);
+    });
 }
 
 } // namespace

@@ -8,6 +8,7 @@ struct Moments {
     float sums[2] = {}, squares[2] = {};
 
     // The order within a row doesn't matter, so the swizzle is ignored. The stage may be freed after this.
+    template <class T>
     __device__ __forceinline__ void add(const char *rows) {
         const int lane = threadIdx.x % 32;
         Vector<uint32_t, 4> pieces[4];
@@ -17,7 +18,7 @@ struct Moments {
                 ((const Vector<uint32_t, 4> *)(rows + (lane / 4 + i % 2 * 8) * ROW_BYTES))[lane % 8 ^ i / 2 * 4];
 #pragma unroll
         for (int i = 0; i < 16; i++) {
-            const float2 x = unpack_halves(pieces[i % 4].at[i / 4]);
+            const float2 x = unpack<T>(pieces[i % 4].at[i / 4]);
             sums[i % 2] += x.x + x.y;
             squares[i % 2] = fmaf(x.x, x.x, fmaf(x.y, x.y, squares[i % 2]));
         }

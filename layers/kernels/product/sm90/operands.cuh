@@ -1,16 +1,18 @@
-// How the Hopper kernels get a product's operands. One step of the sum covers 64 input channels of one tap, and a
-// projection shortcut that is folded in supplies further steps. Channels past the last arrive as zeros.
+// How the Hopper kernels get a product's operands. One step of the sum covers 128 bytes of one tap's input channels,
+// and a projection shortcut that is folded in supplies further steps. Channels past the last arrive as zeros.
 #pragma once
 
 #include "device/tensor_map.h"
-#include "kernels/parts/epilogue.cuh"
-#include "kernels/parts/hopper.cuh"
-#include "kernels/parts/registers.cuh"
+#include "kernels/parts/ring.cuh"
 #include "kernels/product/any/patches.cuh"
+#include "kernels/product/tiles.cuh"
 
-#include <math.h>
+constexpr int ROW_BYTES = CI_ROW_BYTES;
 
-constexpr int ROW_BYTES = 128; // 64 halves: one row of the 128-byte swizzle
+template <class Use>
+static cinfer_status with_wgmma_type(const ci_step *step, Use use) {
+    return with_type<half, bfloat, tfloat>(step->node->precision, use);
+}
 
 // A product, and the shortcut that it may have absorbed in place of a residual.
 struct Sum {
@@ -21,15 +23,7 @@ struct Sum {
     bool match(ci_step *step, ci_node *head);
     bool match_shortcut(ci_step *step);
     int steps() const;
-    // Enqueues what has to come before the product's own kernel, and estimates it.
-    cinfer_status gather(ci_step *step) const { return patches.source ? patches.gather(step) : CINFER_OK; }
-    double gather_cost(const ci_step *step) const { return patches.source ? 2 + step->scratch_bytes / 1e6 : 0; }
 };
-
-// Microseconds that a step's memory traffic takes at this share of the peak, or less if it fits in L2.
-static inline double memory_time(const ci_step *step, double share) {
-    return ci_roofline(step, ci_step_bytes(step) < 20e6 ? 1.6 : share, INFINITY) - CI_LAUNCH_COST;
-}
 
 struct Source {
     CUtensorMap map;
@@ -40,12 +34,13 @@ struct Source {
 
 struct Operands {
     Source sources[2];
-    const char *weights; // [step][channel][64], swizzled as in shared memory
+    const char *weights; // from ci_pack_steps
     int64_t step_bytes;
     int main_steps, steps;
     Divisor out_w, out_h;
 
-    // For tiles of `rows` pixels, with the filters in adjacent_channel's order or their own. It also gives the shift.
+    // For tiles of `rows` pixels, with the filters in ci_adjacent_channel's order or their own. It also gives the
+    // shift.
     cinfer_status prepare(ci_step *step, const Sum &sum, int rows, bool adjacent, const float **shift);
 
     __device__ const char *weights_at(int step, int channel) const {
@@ -53,26 +48,18 @@ struct Operands {
     }
 };
 
-static inline ci_map_source image_source(const void *data, int64_t pitch, int channels, int width, int height,
-                                         int batch) {
-    return {data, 4, {channels, width, height, batch}, {1, pitch, pitch * width, pitch * width * height}};
+static inline ci_map_source image_source(const void *data, ci_precision precision, int64_t pitch, int channels,
+                                         int width, int height, int batch) {
+    return {data, precision, 4, {channels, width, height, batch}, {1, pitch, pitch * width, pitch * width * height}};
 }
 
-// A map of a tensor's pixels as a matrix, in boxes of `rows` pixels by 64 channels.
-cinfer_status map_pixels(CUtensorMap *map, const void *data, int64_t pitch, int64_t pixels, int channels, int rows);
-
-// A position in a ring of buffers, and the parity of the lap.
-struct Ring {
-    int index = 0, parity = 0;
-
-    __device__ void next(int size) {
-        if (++index == size)
-            index = 0, parity ^= 1;
-    }
-};
+// A map of a tensor's pixels as a matrix, in boxes of `rows` pixels by 128 bytes.
+cinfer_status map_pixels(CUtensorMap *map, const void *data, ci_precision precision, int64_t pitch, int64_t pixels,
+                         int channels, int rows);
 
 #if CI_HOPPER
 // Walks the steps of one tile's sum.
+template <class T>
 struct Cursor {
     int pixel, n, y, x; // the tile's first
     int step, chunk = 0, tap_x = 0, tap_y = 0;
@@ -103,10 +90,10 @@ struct Cursor {
 
     __device__ void load_from(const Source &s, uint32_t to, uint32_t barrier) {
         if (s.pointwise)
-            load_box(to, s.map, barrier, 64 * chunk, pixel);
+            load_box(to, s.map, barrier, Element<T>::STEP_CHANNELS * chunk, pixel);
         else
-            load_im2col(to, s.map, barrier, 64 * chunk, x * s.stride_w - s.pad_left, y * s.stride_h - s.pad_top, n,
-                        tap_x * s.dilation_w, tap_y * s.dilation_h);
+            load_im2col(to, s.map, barrier, Element<T>::STEP_CHANNELS * chunk, x * s.stride_w - s.pad_left,
+                        y * s.stride_h - s.pad_top, n, tap_x * s.dilation_w, tap_y * s.dilation_h);
         if (++chunk < s.chunks)
             return;
         chunk = 0;

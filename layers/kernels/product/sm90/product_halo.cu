@@ -2,10 +2,7 @@
 // its time loading each pixel once for every tap. This one keeps all the weights in shared memory, and loads a tile
 // once with its halo: a tap is then only an offset in wgmma's descriptor. The weights are the first operand and 256
 // positions of the tile the second, since the other way round wgmma would wait for shared memory.
-#include "kernels/product/impls.h"
 #include "kernels/product/sm90/slots.cuh"
-
-#include <math.h>
 
 namespace {
 
@@ -20,7 +17,7 @@ struct Params {
     Divisor across, down, box_w; // tiles in an image, and a tile's width with its halo
     int tile_w, tile_h, box_h, kernel_w, pad_top, pad_left;
     int box_bytes, result_bytes; // a warpgroup's room, in whole swizzle patterns
-    bool has_residual;
+    ci_residual_place residual_place;
 };
 
 struct State {
@@ -28,113 +25,157 @@ struct State {
     Sum sum;
 };
 
-// Two warpgroups take tiles in turn. Each does its own loading, and has a box of input and a tile of results.
-__global__ __launch_bounds__(THREADS, 1) void convolve(const __grid_constant__ Params p) {
+// After this come the weights, each warpgroup's box of input, and each one's tile of results.
+struct Header {
+    uint64_t weights_full, box_full[2], results_ready[2], may_start[2];
+    uint4 spare[THREADS / 16]; // takes the positions that lie in the halo
+};
+
 #if CI_HOPPER
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, group = warp / 4,
-              taps = p.operands.steps;
-    const uint32_t base = shared_address(shared_memory()), weights = base + BARRIER_BYTES;
+// Two warpgroups take tiles in turn. Each does its own loading and storing, through its first thread.
+template <class T>
+struct Warpgroup {
+    const Params &p;
+    const int warp, lane = threadIdx.x % 32, group = warp / 4, taps = p.operands.steps;
+    const bool leads = threadIdx.x % 128 == 0;
+    const uint32_t header = shared_address(shared_memory()), weights = header + BARRIER_BYTES;
     const uint32_t box = weights + taps * SLOT_BYTES + group * p.box_bytes;
     const uint32_t results = weights + taps * SLOT_BYTES + 2 * p.box_bytes + group * p.result_bytes;
-    const uint32_t weights_full = base, box_full = base + 8 + 8 * group, results_ready = base + 24 + 8 * group;
-    const auto may_start = [&](int which) { return base + 40 + 8 * which; };
-    const uint32_t spare_row = base + BARRIER_BYTES / 2; // takes the positions that lie in the halo
-    const auto corner = [&](int turn) {
+
+    __device__ uint32_t weights_full() const { return header + offsetof(Header, weights_full); }
+    __device__ uint32_t box_full() const { return header + offsetof(Header, box_full) + 8 * group; }
+    __device__ uint32_t results_ready() const { return header + offsetof(Header, results_ready) + 8 * group; }
+    __device__ uint32_t may_start(int which) const { return header + offsetof(Header, may_start) + 8 * which; }
+    __device__ void meet() const { sync_threads(1 + group, 128); }
+
+    // (x, y, image)
+    __device__ int3 corner(int turn) const {
         uint32_t image = p.schedule.tile(turn);
         const int x = p.across.take_remainder(image) * p.tile_w, y = p.down.take_remainder(image) * p.tile_h;
-        return make_int4(x, y, image, 0);
-    };
-    const auto load_tile = [&](int turn) {
-        const int4 at = corner(turn);
-        barrier_expect(box_full, p.box_w.value * p.box_h * ROW_BYTES);
-        load_box(box, p.input, box_full, 0, at.x - p.pad_left, at.y - p.pad_top, at.z);
-    };
-    const int first_turn = blockIdx.x + group * gridDim.x, turn_step = 2 * gridDim.x;
-    const bool leads = threadIdx.x % 128 == 0;
-
-    if (threadIdx.x < 7)
-        barrier_init(base + 8 * threadIdx.x, 1);
-    barrier_init_fence();
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        barrier_expect(weights_full, taps * SLOT_BYTES);
-        for (int tap = 0; tap < taps; tap++)
-            load_bytes(weights + tap * SLOT_BYTES, p.operands.weights_at(tap, 0), SLOT_BYTES, weights_full);
+        return make_int3(x, y, image);
     }
-    const float shifts[2] = {p.shift[warp % 4 * 16 + lane / 4], p.shift[warp % 4 * 16 + lane / 4 + 8]};
-    uint32_t places[POSITIONS / 16]; // this lane's row of each 16 positions by the warp's 16 channels
+
+    // This lane's row of each 16 positions by the warp's 16 channels.
+    __device__ __forceinline__ void locate(uint32_t (&places)[POSITIONS / 16]) const {
+        const uint32_t spare = header + offsetof(Header, spare) + (2 * warp + lane / 8 % 2) * 16;
 #pragma unroll
-    for (int i = 0; i < POSITIONS / 16; i++) {
-        uint32_t y = 16 * i + lane / 16 * 8 + lane % 8;
-        const int x = p.box_w.take_remainder(y), row = y * p.tile_w + x, piece = warp % 4 * 2 + lane / 8 % 2;
-        places[i] = x < p.tile_w && (int)y < p.tile_h ? results + row * ROW_BYTES + (piece ^ row % 8) * 16
-                                                      : spare_row + warp * 32 + lane / 8 % 2 * 16;
-    }
-    wait_for_inputs();
-    if (p.schedule.early)
-        release_next_kernel();
-    if (leads && first_turn < p.schedule.tiles)
-        load_tile(first_turn);
-    barrier_wait(weights_full, 0);
-
-    float sums[POSITIONS / 2];
-    clear_sums(sums);
-    for (int turn = first_turn, parity = 0; turn < p.schedule.tiles; turn += turn_step, parity ^= 1) {
-        const int4 at = corner(turn);
-        if (leads) {
-            store_wait<0>();
-            barrier_expect(results_ready, p.has_residual ? p.tile_w * p.tile_h * ROW_BYTES : 0);
-            if (p.has_residual)
-                load_box(results, p.residual, results_ready, 0, at.x, at.y, at.z);
+        for (int i = 0; i < POSITIONS / 16; i++) {
+            uint32_t y = 16 * i + lane / 16 * 8 + lane % 8;
+            const int x = p.box_w.take_remainder(y);
+            places[i] = x < p.tile_w && (int)y < p.tile_h
+                            ? results + ci_swizzled(y * p.tile_w + x, warp % 4 * 2 + lane / 8 % 2)
+                            : spare;
         }
-        barrier_wait(box_full, parity);
-        barrier_wait(may_start(group), parity ^ (group == 0));
+    }
+
+    __device__ __forceinline__ void fetch_weights() const {
+        barrier_expect(weights_full(), taps * SLOT_BYTES);
+        for (int tap = 0; tap < taps; tap++)
+            load_bytes(weights + tap * SLOT_BYTES, p.operands.weights_at(tap, 0), SLOT_BYTES, weights_full());
+    }
+
+    __device__ __forceinline__ void fetch_box(int turn) const {
+        if (!leads || turn >= p.schedule.tiles)
+            return;
+        const int3 at = corner(turn);
+        barrier_expect(box_full(), p.box_w.value * p.box_h * ROW_BYTES);
+        load_box(box, p.input, box_full(), 0, at.x - p.pad_left, at.y - p.pad_top, at.z);
+    }
+
+    // Into the tile of results, once the last ones have left it.
+    __device__ __forceinline__ void fetch_residual(int3 at) const {
+        if (!leads)
+            return;
+        store_wait<0>();
+        barrier_expect(results_ready(), p.residual_place ? p.tile_w * p.tile_h * ROW_BYTES : 0);
+        if (p.residual_place)
+            load_box(results, p.residual, results_ready(), 0, at.x, at.y, at.z);
+    }
+
+    // The other warpgroup may start when only the last tap is left. The box is free afterwards.
+    __device__ __forceinline__ void multiply(float (&sums)[POSITIONS / 2], int phase) const {
+        barrier_wait(box_full(), phase);
+        barrier_wait(may_start(group), phase ^ (group == 0));
         for (int tap = 0, column = 0, offset = 0; tap < taps; tap++) {
-            const uint64_t a = swizzled_operand(weights + tap * SLOT_BYTES),
-                           b = swizzled_operand(box + (offset + column) * ROW_BYTES);
-            wgmma_fence();
-#pragma unroll
-            for (int k = 0; k < 4; k++)
-                wgmma(sums, a + 2 * k, b + 2 * k, tap | k);
-            wgmma_commit();
+            multiply_step<T>(sums, weights + tap * SLOT_BYTES, box + (offset + column) * ROW_BYTES, tap);
             if (++column == p.kernel_w)
                 column = 0, offset += p.box_w.value;
         }
         wgmma_wait<1>();
-        sync_threads(1 + group, 128);
+        meet();
         if (leads)
             barrier_arrive(may_start(group ^ 1));
         wgmma_wait<0>();
         pin_all(sums);
-        sync_threads(1 + group, 128);
-        if (leads && turn + turn_step < p.schedule.tiles)
-            load_tile(turn + turn_step);
+        meet();
+    }
 
-        barrier_wait(results_ready, parity);
+    // The sums are [channel][position], so they are transposed on their way.
+    __device__ __forceinline__ void finish(const float *sums, const float (&shifts)[2], const uint32_t *places) const {
+        float values[32];
+        uint32_t words[16];
 #pragma unroll
-        for (int part = 0; part < POSITIONS / 64; part++) {
-            float values[32];
-            uint32_t packed[16] = {};
-#pragma unroll
-            for (int i = 0; p.has_residual && i < 4; i++)
-                load_matrices_transposed(*(uint32_t(*)[4])(packed + 4 * i), places[4 * part + i]);
-#pragma unroll
-            for (int i = 0; i < 32; i++)
-                values[i] = sums[32 * part + i] + shifts[i / 2 % 2] +
-                            (i % 2 ? unpack_halves(packed[i / 2]).y : unpack_halves(packed[i / 2]).x);
-            activate_and_pack(p.activation, values, packed);
+        for (int i = 0; i < 32; i++)
+            values[i] = sums[i] + shifts[i / 2 % 2];
+        const auto residual = [&](uint32_t *to) {
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                store_matrices_transposed(places[4 * part + i], *(uint32_t(*)[4])(packed + 4 * i));
-        }
+                load_matrices_transposed(*(uint32_t(*)[4])(to + 4 * i), places[i]);
+        };
+        finish_sums<T>(p.activation, p.residual_place, values, residual, words);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            store_matrices_transposed(places[i], *(uint32_t(*)[4])(words + 4 * i));
+    }
+
+    __device__ __forceinline__ void store(int3 at) const {
         async_fence();
-        sync_threads(1 + group, 128);
+        meet();
         if (leads) {
             store_box(results, p.output, 0, at.x, at.y, at.z);
             store_commit();
         }
     }
-    if (leads)
+};
+#endif
+
+template <class T>
+__global__ __launch_bounds__(THREADS, 1) void convolve(const __grid_constant__ Params p) {
+#if CI_HOPPER
+    const Warpgroup<T> g = {p, (int)__shfl_sync(~0u, threadIdx.x / 32, 0)};
+    const int first_turn = blockIdx.x + g.group * gridDim.x, turn_step = 2 * gridDim.x;
+
+    // Before the wait: barriers, weights and addresses.
+    if (threadIdx.x < 7)
+        barrier_init(g.header + 8 * threadIdx.x, 1);
+    barrier_init_fence();
+    __syncthreads();
+    if (threadIdx.x == 0)
+        g.fetch_weights();
+    const float shifts[2] = {p.shift[g.warp % 4 * 16 + g.lane / 4], p.shift[g.warp % 4 * 16 + g.lane / 4 + 8]};
+    uint32_t places[POSITIONS / 16];
+    g.locate(places);
+    wait_for_inputs();
+    if (p.schedule.early)
+        release_next_kernel();
+    g.fetch_box(first_turn);
+    barrier_wait(g.weights_full(), 0);
+
+    // A tile's residual travels during its products, and the next box during its epilogue.
+    float sums[POSITIONS / 2];
+    clear_sums(sums);
+    for (int turn = first_turn, phase = 0; turn < p.schedule.tiles; turn += turn_step, phase ^= 1) {
+        const int3 at = g.corner(turn);
+        g.fetch_residual(at);
+        g.multiply(sums, phase);
+        g.fetch_box(turn + turn_step);
+        barrier_wait(g.results_ready(), phase);
+#pragma unroll
+        for (int part = 0; part < POSITIONS / 64; part++)
+            g.finish(sums + 32 * part, shifts, places + 4 * part);
+        g.store(at);
+    }
+    if (g.leads)
         store_wait<0>();
 #endif
 }
@@ -173,19 +214,22 @@ void propose(ci_step *step) {
     State &s = *(State *)step->state;
     const ci_product &c = s.sum.main;
     const ci_device &device = step->context->device;
-    if (!s.sum.match(step, step->node) || !MappedOutlet::suits(c) || c.in_channels > 64 || c.out_channels > 64 ||
+    if (!multiplies_16_bits(step) || !s.sum.match(step, step->node) || c.in_channels > 64 || c.out_channels > 64 ||
         s.sum.patches.source || s.sum.steps() == 1 || s.sum.steps() > MOST_TAPS || c.stride_h * c.stride_w > 1 ||
         c.dilation_h > 1 || c.dilation_w > 1 || !choose_tile(s.params, c, device.shared_bytes) ||
         tile_count(s) < device.multiprocessors / 4)
         return;
-    const double busy = (double)ci_ceil_div(tile_count(s), device.multiprocessors) * fmax(s.sum.steps() * 0.33, 1.5);
-    ci_offer(step, 0, 3 + fmax(busy, memory_time(step, 0.95)));
+    constexpr double START = 3, TAP = 0.33, LEAST_TILE = 1.5; // microseconds
+    const double busy =
+        (double)ci_ceil_div(tile_count(s), device.multiprocessors) * fmax(s.sum.steps() * TAP, LEAST_TILE);
+    ci_offer(step, START + fmax(busy, memory_time(step, 0.95)));
 }
 
-cinfer_status map_image(CUtensorMap *map, ci_pixels tensor, int channels, int width, int height, int batch, int box_w,
-                        int box_h) {
+cinfer_status map_image(CUtensorMap *map, const ci_product &c, ci_pixels tensor, int channels, int width, int height,
+                        int box_w, int box_h) {
     const int box[4] = {64, box_w, box_h, 1};
-    const ci_map_source image = image_source(ci_pixels_data(tensor), tensor.pitch, channels, width, height, batch);
+    const ci_map_source image =
+        image_source(ci_pixels_data(tensor), c.head->precision, tensor.pitch, channels, width, height, c.batch);
     return tensor.node ? ci_map_boxes(map, &image, box, ROW_BYTES) : CINFER_OK;
 }
 
@@ -194,24 +238,20 @@ cinfer_status prepare(ci_step *step) {
     const ci_product &c = sum.main;
     p.schedule = Schedule::of(step, tile_count(*(State *)step->state));
     p.activation = c.activation;
-    p.has_residual = c.residual.node;
+    p.residual_place = c.residual_place;
     p.kernel_w = c.kernel_w, p.pad_top = c.pad_top, p.pad_left = c.pad_left;
-    CI_TRY(map_image(&p.input, c.input, c.in_channels, c.in_w, c.in_h, c.batch, p.box_w.value, p.box_h));
-    CI_TRY(map_image(&p.residual, c.residual, c.out_channels, c.out_w, c.out_h, c.batch, p.tile_w, p.tile_h));
-    CI_TRY(map_image(&p.output, c.output, c.out_channels, c.out_w, c.out_h, c.batch, p.tile_w, p.tile_h));
+    CI_TRY(map_image(&p.input, c, c.input, c.in_channels, c.in_w, c.in_h, p.box_w.value, p.box_h));
+    CI_TRY(map_image(&p.residual, c, c.residual, c.out_channels, c.out_w, c.out_h, p.tile_w, p.tile_h));
+    CI_TRY(map_image(&p.output, c, c.output, c.out_channels, c.out_w, c.out_h, p.tile_w, p.tile_h));
     return p.operands.prepare(step, sum, 64, false, &p.shift);
 }
 
 cinfer_status run(ci_step *step) {
     const Params &p = ((State *)step->state)->params;
-    return launch(step, convolve, {p.schedule.shape(step).grid, THREADS, shared_bytes(p, p.operands.steps)}, p);
+    const ci_launch_shape shape = {p.schedule.persistent_grid(step), THREADS, shared_bytes(p, p.operands.steps)};
+    return with_16_bits(step->node->tensor.dtype, [&]<class T>() { return launch(step, convolve<T>, shape, p); });
 }
 
 } // namespace
 
-extern "C" const ci_impl ci_product_halo = {.name = "product_halo",
-                                            .backend = CI_NATIVE,
-                                            .state_size = sizeof(State),
-                                            .propose = propose,
-                                            .prepare = prepare,
-                                            .run = run};
+extern "C" const ci_impl ci_product_halo = {"product_halo", CI_NATIVE, sizeof(State), propose, prepare, run};

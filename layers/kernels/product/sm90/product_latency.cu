@@ -1,328 +1,408 @@
 // Hopper's kernel for small products, whose time is mostly waiting. A block takes one small tile, and the blocks of a
 // cluster split its sum. Weights and addresses are ready before the kernel ahead has ended; after it only the pixels
 // have to come.
-#include "kernels/product/impls.h"
 #include "kernels/product/sm90/moments.cuh"
-#include "kernels/product/sm90/operands.cuh"
 #include "layer_norm/layer_norm.h"
-
-#include <math.h>
 
 namespace {
 
-constexpr int MOST_STAGES = 24, BARRIER_BYTES = 1024, MOST_SPLITS = 8, OFFERS = 10;
+constexpr int MOST_STAGES = 24, BARRIER_BYTES = 1024, MOST_SPLITS = 8;
 constexpr int UNIT_BYTES = 512; // of a split sum: four floats from each lane
+
+enum Kind { WHOLE, SPLIT, NORMED }; // the last has absorbed a layer norm, and has no registers for a residual
 
 struct Params {
     Operands operands;
-    Outlet outlet;
+    Output output;
     Divisor splits;
     int stages, inbox_units;  // the latter from each block of the cluster
     float inverse_count, eps; // of a norm
     bool eager;               // lets the next kernel start even before the one ahead has ended
 };
 
-struct State {
-    Params params;
-    Sum sum;
+// After these come the stages, each a tile's pixels and then its weights, and then the inbox for a split sum's parts.
+struct Barriers {
+    RingBarriers<MOST_STAGES> stages;
+    uint64_t inbox_full;
 };
 
 // How many blocks of a tile's kernel must fit in a multiprocessor's registers.
-constexpr int blocks_by_registers(int m, int n) { return m * n > 8192 ? 1 : m * n > 4096 ? 2 : 4; }
+constexpr int blocks_by_registers(int tile_bytes) { return tile_bytes > 16384 ? 1 : tile_bytes > 8192 ? 2 : 4; }
 
-// GROUPS warpgroups take 64 pixels each, and one more warp loads. blockIdx is (part of the sum, column, row).
-// NORM, for a product that has absorbed a layer norm, leaves no registers for a residual.
-template <int GROUPS, int BN, bool SPLIT, bool NORM>
-__global__ __launch_bounds__(128 * GROUPS + 32,
-                             blocks_by_registers(64 * GROUPS, BN)) void multiply(const __grid_constant__ Params p) {
 #if CI_HOPPER
-    constexpr int BM = 64 * GROUPS, WARPS = 4 * GROUPS, STAGE_BYTES = (BM + BN) * ROW_BYTES;
-    // A unit is 8 pixels of one warp, with WIDTH adjacent channels in each lane. A warp finishes FINISHED at most.
-    constexpr int WIDTH = SPLIT ? 4 : 8, UNITS = WARPS * BN / 2 / WIDTH, FINISHED = BN / 16;
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-    const int rank = blockIdx.x, splits = SPLIT ? p.splits.value : 1, first_channel = blockIdx.y * BN,
-              first_pixel = blockIdx.z * BM;
+// One block's work. blockIdx is (part of the sum, column, row). A warpgroup takes 64 pixels, and one more warp loads.
+//
+// Results are dealt out in units: 8 pixels of one warp, with WIDTH adjacent channels in each lane. Unit u is number
+// u / WARPS of warp u % WARPS, and block u % splits finishes it. A warp's units go through its two halves of pixels,
+// then through a lane's eight adjacent channels, then through the groups of 32.
+template <class T, int BM, int BN, Kind KIND>
+struct Block {
+    static constexpr int WARPS = BM / 16, STAGE_BYTES = (BM + BN) * ROW_BYTES;
+    static constexpr int WIDTH = KIND == SPLIT ? 4 : Element<T>::LANES, UNITS = WARPS * BN / 2 / WIDTH;
+    static constexpr int FINISHED = KIND == SPLIT ? BN / 16 : UNITS / WARPS; // by one warp, at most
+    using Piece = Vector<uint32_t, WIDTH * sizeof(T) / 4>;
+
+    const Params &p;
+    const int warp, lane = threadIdx.x % 32, rank = blockIdx.x, splits = KIND == SPLIT ? p.splits.value : 1;
+    const int first_channel = blockIdx.y * BN, first_pixel = blockIdx.z * BM;
     const int first_step = p.splits.quotient(rank * p.operands.steps);
-    const int steps = p.splits.quotient((rank + 1) * p.operands.steps) - first_step, ahead = min(steps, p.stages);
-    const uint32_t base = shared_address(shared_memory()), stages = base + BARRIER_BYTES;
-    const auto full = [&](int stage) { return base + 8 * stage; };
-    const auto empty = [&](int stage) { return full(MOST_STAGES + stage); };
-    const uint32_t inbox_full = empty(MOST_STAGES), inbox_at = BARRIER_BYTES + p.stages * STAGE_BYTES;
-    const auto load_weights = [&](int step, int stage) {
-        barrier_expect(full(stage), STAGE_BYTES);
-        load_bytes(stages + stage * STAGE_BYTES + BM * ROW_BYTES,
-                   p.operands.weights_at(first_step + step, first_channel), BN * ROW_BYTES, full(stage));
-    };
+    const int steps = p.splits.quotient((rank + 1) * p.operands.steps) - first_step;
+    const int ahead = min(steps, p.stages); // steps whose weights come before the wait
 
-    if (p.eager)
-        release_next_kernel();
-    if (threadIdx.x <= 2 * MOST_STAGES)
-        barrier_init(full(threadIdx.x), threadIdx.x / MOST_STAGES == 1 ? WARPS : 1);
-    barrier_init_fence();
-    __syncthreads();
-    if (SPLIT)
-        cluster_arrive_relaxed();
+    __device__ Ring new_ring() const { return Ring(shared_as<Barriers>().stages, p.stages); }
+    __device__ int stage_at(int index) const { return BARRIER_BYTES + index * STAGE_BYTES; }
+    __device__ uint32_t stage(int index) const { return shared_address(shared_memory()) + stage_at(index); }
+    __device__ uint32_t inbox_full() const { return shared_address(&shared_as<Barriers>().inbox_full); }
+    __device__ int finished_unit(int i) const { return (i * WARPS + warp) * splits + rank; }
+    // Where element i of a warp's unit lies among wgmma's sums.
+    static __device__ int sum_index(int unit, int i) {
+        const int adjacent = unit / 2 * WIDTH + i;
+        return adjacent / 2 * 4 + unit % 2 * 2 + adjacent % 2;
+    }
 
-    if (warp == WARPS) {
+    __device__ __forceinline__ void fetch() const {
+        Ring ring = new_ring();
+        const auto load_weights = [&](int step, int index) {
+            load_bytes(stage(index) + BM * ROW_BYTES, p.operands.weights_at(first_step + step, first_channel),
+                       BN * ROW_BYTES, ring.full(index));
+        };
+
+        // Before the wait: weights into the ring, and the rest of them into L2.
         if (elected()) {
             prefetch_map(p.operands.sources[first_step >= p.operands.main_steps].map);
             for (int step = 0; step < ahead; step++)
-                load_weights(step, step);
+                barrier_expect(ring.full(step), STAGE_BYTES), load_weights(step, step);
             for (int step = ahead; step < steps && blockIdx.z == 0; step++)
                 prefetch_bytes(p.operands.weights_at(first_step + step, first_channel), BN * ROW_BYTES);
-            if (SPLIT)
-                barrier_expect(inbox_full, p.splits.quotient(UNITS - rank + splits - 1) * splits * UNIT_BYTES);
+            if (KIND == SPLIT)
+                barrier_expect(inbox_full(), p.splits.quotient(UNITS - rank + splits - 1) * splits * UNIT_BYTES);
         }
-        Cursor cursor(p.operands, first_pixel, first_step);
-        if (SPLIT)
+        Cursor<T> cursor(p.operands, first_pixel, first_step);
+        if (KIND == SPLIT)
             cluster_wait();
         wait_for_inputs();
         release_next_kernel();
+
+        // After it: those stages' pixels, and then whole stages as they come free.
         if (elected()) {
             for (int step = 0; step < ahead; step++)
-                cursor.load(p.operands, stages + step * STAGE_BYTES, full(step));
-            Ring ring;
-            for (int step = ahead; step < steps; step++, ring.next(p.stages)) {
-                barrier_wait(empty(ring.index), ring.parity);
+                cursor.load(p.operands, stage(step), ring.full(step));
+            ring.phase = 1;
+            for (int step = ahead; step < steps; step++, ring.next()) {
+                const uint32_t full = ring.acquire(STAGE_BYTES);
                 load_weights(step, ring.index);
-                cursor.load(p.operands, stages + ring.index * STAGE_BYTES, full(ring.index));
+                cursor.load(p.operands, stage(ring.index), full);
             }
         }
-        return;
     }
 
-    // Unit u is number u / WARPS of warp u % WARPS, and block u % splits finishes it. A warp's units go through its two
-    // halves of pixels, then through a lane's eight adjacent channels, then through the groups of 32.
-    const Outlet &outlet = p.outlet;
-    const auto sum_index = [](int unit, int i) {
-        const int adjacent = unit / 2 * WIDTH + i;
-        return adjacent / 2 * 4 + unit % 2 * 2 + adjacent % 2;
+    // The units that this thread will finish.
+    struct Results {
+        uint32_t offsets[FINISHED], residual_offsets[FINISHED]; // an offset of ~0 is outside the output
+        float values[FINISHED * WIDTH];                         // they start from the shift
+        Piece residuals[FINISHED];
     };
-    float values[FINISHED * WIDTH];
-    uint32_t offsets[FINISHED], residual_offsets[FINISHED]; // an offset of ~0 is outside the output
-#pragma unroll
-    for (int i = 0; i < FINISHED; i++) {
-        const uint32_t unit = (i * WARPS + warp) * splits + rank, own = SPLIT ? unit / WARPS : i,
-                       adjacent = own / 2 * WIDTH;
-        const int channel = first_channel + adjacent / 8 * 32 + lane % 4 * 8 + adjacent % 8;
-        const int pixel = first_pixel + unit % WARPS * 16 + own % 2 * 8 + lane / 4;
-        offsets[i] = unit < UNITS && channel < outlet.channels && pixel < outlet.pixels
-                         ? pixel * (int)outlet.output_pitch + channel
-                         : ~0u;
-        residual_offsets[i] = pixel * (int)outlet.residual_pitch + channel;
-        pin(offsets[i]);
-#pragma unroll
-        for (int j = 0; j < WIDTH; j++)
-            values[i * WIDTH + j] =
-                ((const Vector<float, 4> *)(outlet.shift + (unit < UNITS ? channel : 0)))[j / 4].at[j % 4];
-    }
-    if (SPLIT)
-        cluster_wait(); // every inbox now exists
-    wait_for_inputs();
-    release_next_kernel();
 
-    // All this is done while the pixels travel.
-    using Halves = Vector<uint32_t, WIDTH / 2>;
-    Halves residuals[FINISHED];
+    __device__ __forceinline__ void locate(Results &r) const {
 #pragma unroll
-    for (int i = 0; i < FINISHED; i++)
-        residuals[i] = !NORM && outlet.residual && offsets[i] != ~0u
-                           ? *(const Halves *)(outlet.residual + residual_offsets[i])
-                           : Halves{};
-    uint32_t targets[BN / 8], target_barriers[BN / 8];
+        for (int i = 0; i < FINISHED; i++) {
+            const uint32_t unit = finished_unit(i), own = KIND == SPLIT ? unit / WARPS : i, adjacent = own / 2 * WIDTH;
+            const int channel = first_channel + adjacent / 8 * 32 + lane % 4 * 8 + adjacent % 8;
+            const int pixel = first_pixel + unit % WARPS * 16 + own % 2 * 8 + lane / 4;
+            const bool exists = unit < UNITS && channel < p.output.channels && pixel < p.output.pixels;
+            r.offsets[i] = exists ? pixel * (int)p.output.pitch + channel : ~0u;
+            r.residual_offsets[i] = pixel * (int)p.output.residual_pitch + channel;
+            pin(r.offsets[i]);
 #pragma unroll
-    for (int j = 0; SPLIT && j < BN / 8; j++) {
-        uint32_t slot = j * WARPS + warp;
-        const int owner = p.splits.take_remainder(slot);
-        targets[j] = in_block(base + inbox_at + (rank * p.inbox_units + slot) * UNIT_BYTES + lane * 16, owner);
-        target_barriers[j] = in_block(inbox_full, owner);
-        pin(targets[j]);
+            for (int j = 0; j < WIDTH; j++)
+                r.values[i * WIDTH + j] =
+                    ((const Vector<float, 4> *)(p.output.shift + (unit < UNITS ? channel : 0)))[j / 4].at[j % 4];
+        }
     }
 
-    float sums[BN / 2];
-    clear_sums(sums);
-    Moments moments;
-    Ring ring;
-    for (int step = 0, previous = 0; step < steps; step++, ring.next(p.stages)) {
-        const uint32_t stage = stages + ring.index * STAGE_BYTES;
-        const uint64_t a = swizzled_operand(stage + warp / 4 * 64 * ROW_BYTES),
-                       b = swizzled_operand(stage + BM * ROW_BYTES);
-        barrier_wait(full(ring.index), ring.parity);
-        wgmma_fence();
+    __device__ __forceinline__ void load_residuals(Results &r) const {
 #pragma unroll
-        for (int k = 0; k < 4; k++)
-            wgmma(sums, a + 2 * k, b + 2 * k, step | k);
-        wgmma_commit();
-        if (NORM)
-            moments.add(shared_memory() + BARRIER_BYTES + ring.index * STAGE_BYTES + warp * 16 * ROW_BYTES);
-        wgmma_wait<1>();
-        if (step > 0 && steps > ahead && lane == 0)
-            barrier_arrive(empty(previous));
-        previous = ring.index;
+        for (int i = 0; i < FINISHED; i++)
+            r.residuals[i] = KIND != NORMED && p.output.residual && r.offsets[i] != ~0u
+                                 ? *(const Piece *)((const T *)p.output.residual + r.residual_offsets[i])
+                                 : Piece{};
     }
-    const float factors[] = {NORM ? moments.factor(0, p.inverse_count, p.eps) : 1,
-                             NORM ? moments.factor(1, p.inverse_count, p.eps) : 1};
-    wgmma_wait<0>();
-    pin_all(sums);
+
+    // Where each of a warp's units of a split sum goes: an address and a barrier in the block that finishes it.
+    struct Targets {
+        uint32_t addresses[BN / 8], barriers[BN / 8];
+    };
+
+    __device__ __forceinline__ void aim(Targets &to) const {
+#pragma unroll
+        for (int j = 0; j < BN / 8; j++) {
+            uint32_t slot = j * WARPS + warp;
+            const int owner = p.splits.take_remainder(slot);
+            to.addresses[j] = in_block(stage(p.stages) + (rank * p.inbox_units + slot) * UNIT_BYTES + lane * 16, owner);
+            to.barriers[j] = in_block(inbox_full(), owner);
+            pin(to.addresses[j]);
+        }
+    }
+
+    // `factors` scale the lane's two rows, for a norm.
+    __device__ __forceinline__ void multiply(float (&sums)[BN / 2], float (&factors)[2]) const {
+        Moments moments;
+        Ring ring = new_ring();
+        clear_sums(sums);
+        for (int step = 0, previous = 0; step < steps; step++, ring.next()) {
+            ring.await();
+            multiply_step<T>(sums, stage(ring.index) + warp / 4 * 64 * ROW_BYTES, stage(ring.index) + BM * ROW_BYTES,
+                             step);
+            if constexpr (KIND == NORMED)
+                moments.add<T>(shared_memory() + stage_at(ring.index) + warp * 16 * ROW_BYTES);
+            wgmma_wait<1>();
+            if (step > 0 && steps > ahead)
+                ring.release(previous);
+            previous = ring.index;
+        }
+#pragma unroll
+        for (int row = 0; row < 2; row++)
+            factors[row] = KIND == NORMED ? moments.factor(row, p.inverse_count, p.eps) : 1;
+        wgmma_wait<0>();
+        pin_all(sums);
+    }
 
     // A block stays until its whole inbox has come, and none reads another's memory, so no closing barrier is needed.
-    if (SPLIT) {
+    __device__ __forceinline__ void send(const float (&sums)[BN / 2], const Targets &to) const {
 #pragma unroll
         for (int j = 0; j < BN / 8; j++)
             send_to_block(
-                targets[j],
+                to.addresses[j],
                 make_float4(sums[sum_index(j, 0)], sums[sum_index(j, 1)], sums[sum_index(j, 2)], sums[sum_index(j, 3)]),
-                target_barriers[j]);
+                to.barriers[j]);
     }
-#pragma unroll
-    for (int i = 0; i < FINISHED * WIDTH; i++) {
-        const float2 added = unpack_halves(residuals[i / WIDTH].at[i % WIDTH / 2]);
-        values[i] +=
-            (i % 2 ? added.y : added.x) + (SPLIT ? 0 : sums[sum_index(i / WIDTH, i % WIDTH)] * factors[i / WIDTH % 2]);
-    }
-    if (SPLIT) {
-        barrier_wait(inbox_full, 0);
-        const float4 *inbox = (const float4 *)(shared_memory() + inbox_at) + threadIdx.x;
+
+    __device__ __forceinline__ void receive(Results &r) const {
+        barrier_wait(inbox_full(), 0);
+        const Vector<float, 4> *inbox = (const Vector<float, 4> *)(shared_memory() + stage_at(p.stages)) + threadIdx.x;
 #pragma unroll
         for (int i = 0; i < FINISHED; i++) {
-            if ((i * WARPS + warp) * splits + rank >= UNITS)
+            if (finished_unit(i) >= UNITS)
                 break;
 #pragma unroll
             for (int from = 0; from < MOST_SPLITS; from++) {
-                const float4 part = from < splits ? inbox[(from * p.inbox_units + i * WARPS) * 32] : float4{};
-                values[4 * i] += part.x, values[4 * i + 1] += part.y, values[4 * i + 2] += part.z,
-                    values[4 * i + 3] += part.w;
+                const auto part = from < splits ? inbox[(from * p.inbox_units + i * WARPS) * 32] : Vector<float, 4>{};
+#pragma unroll
+                for (int j = 0; j < 4; j++)
+                    r.values[4 * i + j] += part.at[j];
             }
         }
     }
-    uint32_t packed[FINISHED * WIDTH / 2];
-    activate_and_pack(outlet.activation, values, packed);
+
+    __device__ __forceinline__ void store(Results &r) const {
+        constexpr int WORDS = sizeof(Piece) / 4;
+        uint32_t words[FINISHED * WORDS];
+        const auto residual = [&](uint32_t *to) {
 #pragma unroll
-    for (int i = 0; i < FINISHED; i++) {
-        Halves results;
-        for (int j = 0; j < WIDTH / 2; j++)
-            results.at[j] = packed[i * WIDTH / 2 + j];
-        if (offsets[i] != ~0u)
-            *(Halves *)(outlet.output + offsets[i]) = results;
+            for (int i = 0; i < FINISHED * WORDS; i++)
+                to[i] = r.residuals[i / WORDS].at[i % WORDS];
+        };
+        finish_sums<T>(p.output.activation, KIND == NORMED ? CI_NO_RESIDUAL : p.output.residual_place, r.values,
+                       residual, words);
+#pragma unroll
+        for (int i = 0; i < FINISHED; i++) {
+            Piece piece;
+            for (int j = 0; j < WORDS; j++)
+                piece.at[j] = words[i * WORDS + j];
+            if (r.offsets[i] != ~0u)
+                *(Piece *)((T *)p.output.data + r.offsets[i]) = piece;
+        }
     }
+
+    __device__ __forceinline__ void compute() const {
+        // Before the wait.
+        Results results;
+        locate(results);
+        if (KIND == SPLIT)
+            cluster_wait(); // every inbox now exists
+        wait_for_inputs();
+        release_next_kernel();
+
+        // While the pixels travel.
+        Targets targets;
+        load_residuals(results);
+        if (KIND == SPLIT)
+            aim(targets);
+
+        float sums[BN / 2], factors[2];
+        multiply(sums, factors);
+        if constexpr (KIND == SPLIT) {
+            send(sums, targets);
+            receive(results);
+        } else {
+#pragma unroll
+            for (int i = 0; i < FINISHED * WIDTH; i++)
+                results.values[i] += sums[sum_index(i / WIDTH, i % WIDTH)] * factors[i / WIDTH % 2];
+        }
+        store(results);
+    }
+};
+#endif
+
+template <class T, int BM, int BN, Kind KIND>
+__global__ __launch_bounds__(2 * BM + 32,
+                             blocks_by_registers(sizeof(T) * BM * BN)) void multiply(const __grid_constant__ Params p) {
+#if CI_HOPPER
+    const Block<T, BM, BN, KIND> block = {p, (int)__shfl_sync(~0u, threadIdx.x / 32, 0)};
+    if (p.eager)
+        release_next_kernel();
+    Ring::init(shared_as<Barriers>().stages, block.WARPS);
+    if (KIND == SPLIT && threadIdx.x == 64)
+        barrier_init(block.inbox_full(), 1);
+    barrier_init_fence();
+    __syncthreads();
+    if (KIND == SPLIT)
+        cluster_arrive_relaxed();
+    if (block.warp == block.WARPS)
+        block.fetch();
+    else
+        block.compute();
 #endif
 }
 
-struct Tile {
+// ---------------------------------------------------------------- the host
+
+constexpr struct Tile {
     int m, n;
-    void (*whole)(Params), (*split)(Params), (*normed)(Params);
-};
-template <int GROUPS, int BN>
-constexpr Tile tile_of() {
-    return {64 * GROUPS, BN, multiply<GROUPS, BN, false, false>, multiply<GROUPS, BN, true, false>,
-            multiply<GROUPS, BN, false, true>};
-}
-const Tile TILES[] = {tile_of<1, 32>(), tile_of<1, 64>(),  tile_of<1, 128>(),
-                      tile_of<2, 64>(), tile_of<2, 128>(), tile_of<1, 96>()};
 
-// A variant is tile + 10 * splits, plus 100 if it may take a whole multiprocessor's shared memory instead of half, plus
-// 200 if it is eager.
-struct Layout {
-    const Tile &tile;
-    int splits, steps, inbox_units, stages, shared_bytes;
-    dim3 grid;
-
-    Layout(const ci_step *step, const Sum &sum, int variant) : tile(TILES[variant % 10]), splits(variant / 10 % 10) {
-        steps = (int)ci_ceil_div(sum.steps(), splits);
-        inbox_units = splits > 1 ? (int)ci_ceil_div(tile.m * tile.n / 128, splits) : 0;
-        const int limit = step->context->device.shared_bytes, stage_bytes = (tile.m + tile.n) * ROW_BYTES;
-        const int fixed = BARRIER_BYTES + splits * inbox_units * UNIT_BYTES;
-        stages = (int)ci_min(ci_min(steps, MOST_STAGES),
-                             ((variant % 200 >= 100 ? limit : limit / 2 - 512) - fixed) / stage_bytes);
-        shared_bytes = fixed + stages * stage_bytes;
-        grid = dim3(splits, (unsigned)ci_ceil_div(sum.main.out_channels, tile.n),
-                    (unsigned)ci_ceil_div(ci_product_pixels(&sum.main), tile.m));
+    constexpr bool serves(int element_bytes, Kind kind) const {
+        return element_bytes == 2 || (kind != NORMED && m * n <= 8192);
     }
-    double blocks() const { return (double)grid.x * grid.y * grid.z; }
+} TILES[] = {{64, 32}, {64, 64}, {64, 128}, {128, 64}, {128, 128}, {64, 96}};
+
+struct Variant {
+    int tile, splits;
+    bool alone; // it may take a whole multiprocessor's shared memory instead of half
+    double cost;
+};
+
+struct State {
+    Params params;
+    Sum sum;
+    Variant variant;
+};
+
+Kind kind_of(const Sum &sum, const Variant &v) { return sum.main.norm ? NORMED : v.splits > 1 ? SPLIT : WHOLE; }
+
+struct Layout {
+    int steps, inbox_units, stages;
+    ci_launch_shape shape;
+
+    Layout(const ci_step *step, const Sum &sum, const Variant &v) {
+        const Tile &tile = TILES[v.tile];
+        steps = (int)ci_ceil_div(sum.steps(), v.splits);
+        inbox_units = v.splits > 1 ? (int)ci_ceil_div(tile.m * tile.n / 128, v.splits) : 0;
+        const int limit = step->context->device.shared_bytes, stage_bytes = (tile.m + tile.n) * ROW_BYTES;
+        const int fixed = BARRIER_BYTES + v.splits * inbox_units * UNIT_BYTES;
+        stages = (int)ci_min(ci_min(steps, MOST_STAGES), ((v.alone ? limit : limit / 2 - 512) - fixed) / stage_bytes);
+        shape = {dim3(v.splits, (unsigned)ci_ceil_div(sum.main.out_channels, tile.n),
+                      (unsigned)ci_ceil_div(ci_product_pixels(&sum.main), tile.m)),
+                 2 * tile.m + 32, fixed + stages * stage_bytes, v.splits};
+    }
 };
 
 // Infinite for a variant that makes no sense.
-double estimate(const ci_step *step, const Sum &sum, int variant) {
-    const Layout l(step, sum, variant);
+double estimate(ci_step *step, const Sum &sum, const Variant &v) {
+    // The share of the multiprocessors that clusters can use, with several blocks or one on each; and that of the
+    // weights' time which is left where the ring holds them all.
+    constexpr double CLUSTERED = 0.91, CLUSTERED_ALONE = 0.7, HELD_WEIGHTS = 0.6;
+    const Layout l(step, sum, v);
+    const Tile &tile = TILES[v.tile];
     const ci_device &device = step->context->device;
-    if (l.splits > (sum.main.norm ? 1 : sum.steps()) || l.stages < ci_min(l.steps, 3) ||
-        l.blocks() > 3 * device.multiprocessors || (variant >= 100 && 2 * l.shared_bytes < device.shared_bytes) ||
-        (l.tile.n > 32 && l.tile.n >= 2 * sum.main.out_channels) ||
-        (l.tile.m > 64 && ci_product_pixels(&sum.main) <= 64))
+    const int bytes = (int)ci_dtype_size(step->node->tensor.dtype);
+    const double blocks = (double)l.shape.grid.x * l.shape.grid.y * l.shape.grid.z;
+    if (!tile.serves(bytes, kind_of(sum, v)) || v.splits > (sum.main.norm ? 1 : sum.steps()) ||
+        l.stages < ci_min(l.steps, 3) || blocks > 3 * device.multiprocessors ||
+        (v.alone && 2 * l.shape.shared_bytes < device.shared_bytes) ||
+        (tile.n > 32 && tile.n >= 2 * sum.main.out_channels) || (tile.m > 64 && ci_product_pixels(&sum.main) <= 64))
         return INFINITY;
-    // Clusters can't use the odd multiprocessors of each group of them, least of all with one block on each.
-    const double resident =
-        (double)ci_min((device.shared_bytes + 1024) / (l.shared_bytes + 1024), blocks_by_registers(l.tile.m, l.tile.n));
-    const double waves = ceil(l.blocks() / (device.multiprocessors * (l.splits <= 2 ? 1 : resident > 1 ? 0.91 : 0.7)));
-    const double per_step =
-        fmax(l.tile.m * l.tile.n / 48000.0, (l.tile.m + l.tile.n * (l.steps > l.stages ? 1 : 0.6)) / 880.0) +
-        (sum.main.norm ? 0.03 : 0);
-    const double finish = l.tile.m * l.tile.n / 4096.0 * (l.splits > 1 ? 0.78 : 0.22);
-    const double busy = waves * (l.steps * per_step + finish) + (l.splits > 1 ? 0.2 : 0) + (resident > 1 ? 0 : 0.45) +
-                        2 * (ceil(waves / resident) - 1);
-    return 1.55 + fmax(busy, memory_time(step, 0.75));
+    const int64_t resident = ci_min((device.shared_bytes + 1024) / (l.shape.shared_bytes + 1024),
+                                    blocks_by_registers(bytes * tile.m * tile.n));
+    double *work = describe_tile(step, sum.main, tile.m, tile.n, device.rates.flops[step->node->precision]);
+    work[CI_WORK_BLOCKS] = blocks / (device.multiprocessors * (v.splits <= 2  ? 1
+                                                               : resident > 1 ? CLUSTERED
+                                                                              : CLUSTERED_ALONE));
+    work[CI_WORK_LOADS] = transfer_time(step, (tile.m + tile.n * (l.steps > l.stages ? 1 : HELD_WEIGHTS)) * ROW_BYTES);
+    work[CI_WORK_RESIDENT] = (double)resident, work[CI_WORK_STEPS] = l.steps, work[CI_WORK_STAGES] = l.stages;
+    work[CI_WORK_SPLITS] = v.splits, work[CI_WORK_OWN] = sum.main.norm != nullptr;
+    work[CI_WORK_OTHER_TIME] = sum.patches.cost(step);
+    return ci_estimate(&ci_latency_cost, work);
 }
 
-// Offers the few variants that promise most.
-void offer_best(ci_step *step, const Sum &sum) {
-    double costs[200];
-    for (int variant = 0; variant < CI_COUNT(costs); variant++) {
-        const int splits = variant / 10 % 10;
-        const bool exists = variant % 10 < CI_COUNT(TILES) && splits >= 1 && splits <= MOST_SPLITS;
-        costs[variant] = exists ? estimate(step, sum, variant) : INFINITY;
-    }
+// Offers the few variants that promise most, each as it is and eager.
+void offer_best(ci_step *step, State &s) {
+    constexpr int OFFERS = 10, SHORT_SUM = 8;
+    Variant all[2 * MOST_SPLITS * CI_COUNT(TILES)], *end = all;
+    for (bool alone : {false, true})
+        for (int splits = 1; splits <= ci_min(MOST_SPLITS, step->context->device.most_cluster); splits++)
+            for (int tile = 0; tile < CI_COUNT(TILES); tile++)
+                *end++ = {tile, splits, alone, estimate(step, s.sum, {tile, splits, alone})};
     for (int i = 0; i < OFFERS; i++) {
-        int best = 0;
-        for (int variant = 1; variant < CI_COUNT(costs); variant++)
-            best = costs[variant] < costs[best] ? variant : best;
-        if (isinf(costs[best]))
+        Variant *best = all;
+        for (Variant *v = all; v < end; v++)
+            best = v->cost < best->cost ? v : best;
+        if (isinf(best->cost))
             return;
-        const double cost = costs[best] + sum.gather_cost(step);
-        ci_offer(step, best, cost);
-        const bool short_sum = best < 100 && Layout(step, sum, best).steps <= 8; // where being eager tends to win
-        ci_offer(step, best + 200, cost + (short_sum ? -0.01 : 0.01));
-        costs[best] = INFINITY;
+        const Variant &v = s.variant = *best;
+        const double cost = estimate(step, s.sum, v),
+                     eager_gain = !v.alone && Layout(step, s.sum, v).steps <= SHORT_SUM ? 0.01 : -0.01;
+        for (bool eager : {false, true}) {
+            s.params.eager = eager;
+            ci_offer_variant(step, cost - eager * eager_gain, "%dx%d split %d%s%s", TILES[v.tile].m, TILES[v.tile].n,
+                             v.splits, v.alone ? " alone" : "", eager ? " eager" : "");
+        }
+        best->cost = INFINITY;
     }
 }
 
 void propose(ci_step *step) {
-    Sum &sum = ((State *)step->state)->sum;
-    if (!sum.match(step, step->node) || sum.main.out_channels % 8 ||
-        ci_product_pixels(&sum.main) * ci_max(sum.main.output.pitch, sum.main.residual.pitch) > INT32_MAX)
+    State &s = *(State *)step->state;
+    ci_product &c = s.sum.main;
+    if (!s.sum.match(step, step->node) || ci_product_pixels(&c) * ci_max(c.output.pitch, c.residual.pitch) > INT32_MAX)
         return;
-    offer_best(step, sum);
-    if (sum.main.residual.node ? sum.match_shortcut(step) : ci_product_match_norm(step, &sum.main))
-        offer_best(step, sum);
+    offer_best(step, s);
+    if (c.residual.node ? s.sum.match_shortcut(step) : ci_product_match_norm(step, &c))
+        offer_best(step, s);
 }
 
 cinfer_status prepare(ci_step *step) {
     State &s = *(State *)step->state;
-    const Layout l(step, s.sum, step->variant);
-    s.params = {{}, Outlet::of(s.sum.main), Divisor::of(l.splits), l.stages, l.inbox_units};
-    s.params.eager = step->variant >= 200;
-    if (const ci_node *norm = s.sum.main.norm) {
-        s.params.inverse_count = 1.f / s.sum.main.in_channels;
-        s.params.eps = ci_layer_norm_task_of(norm).eps;
-    }
-    return s.params.operands.prepare(step, s.sum, l.tile.m, true, &s.params.outlet.shift);
+    const Layout l(step, s.sum, s.variant);
+    s.params = {{},
+                Output::of(s.sum.main),
+                Divisor::of(s.variant.splits),
+                l.stages,
+                l.inbox_units,
+                1.f / s.sum.main.in_channels,
+                s.sum.main.norm ? ci_layer_norm_task_of(s.sum.main.norm).eps : 0,
+                s.params.eager};
+    return s.params.operands.prepare(step, s.sum, TILES[s.variant.tile].m, true, &s.params.output.shift);
+}
+
+template <class T, int I>
+cinfer_status launch_tile(ci_step *step, const State &s) {
+    return with_index<NORMED + 1>(kind_of(s.sum, s.variant), [&]<int KIND>() {
+        if constexpr (TILES[I].serves(sizeof(T), (Kind)KIND))
+            return launch(step, multiply<T, TILES[I].m, TILES[I].n, (Kind)KIND>, Layout(step, s.sum, s.variant).shape,
+                          s.params);
+        else
+            return CINFER_ERROR_UNSUPPORTED; // never offered
+    });
 }
 
 cinfer_status run(ci_step *step) {
     const State &s = *(State *)step->state;
-    const Layout l(step, s.sum, step->variant);
-    CI_TRY(s.sum.gather(step));
-    return launch(step,
-                  s.sum.main.norm ? l.tile.normed
-                  : l.splits > 1  ? l.tile.split
-                                  : l.tile.whole,
-                  {l.grid, 2 * l.tile.m + 32, l.shared_bytes, l.splits}, s.params);
+    CI_TRY(s.sum.patches.gather(step));
+    return with_wgmma_type(step, [&]<class T>() {
+        return with_index<CI_COUNT(TILES)>(s.variant.tile, [&]<int I>() { return launch_tile<T, I>(step, s); });
+    });
 }
 
 } // namespace
 
-extern "C" const ci_impl ci_product_latency = {.name = "product_latency",
-                                               .backend = CI_NATIVE,
-                                               .state_size = sizeof(State),
-                                               .propose = propose,
-                                               .prepare = prepare,
-                                               .run = run};
+extern "C" const ci_impl ci_product_latency = {"product_latency", CI_NATIVE, sizeof(State), propose, prepare, run};

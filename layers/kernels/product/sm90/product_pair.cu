@@ -3,10 +3,7 @@
 // from the first product's epilogue, in registers, into the second's sum. Where those readers are shortcuts of stride
 // 2, only the quarter of it that they read is written.
 #include "conv2d/conv2d.h"
-#include "kernels/product/impls.h"
 #include "kernels/product/sm90/slots.cuh"
-
-#include <math.h>
 
 namespace {
 
@@ -14,12 +11,12 @@ constexpr int BM = 128, INPUT_BYTES = BM * ROW_BYTES; // each of the two consume
 
 struct Params {
     Operands first, second;
-    MappedOutlet middle, last;
+    MappedOutput middle, last;
     Schedule schedule;
     Divisor tile_slots;        // slots of results in a consumer's tile
     int inputs, stages, slots; // ring sizes: steps of the first sum's pixels, both sums' weights for a slot, slots
     int stage_bytes;
-    Outlet quarter; // if it has an output, it takes the middle's even rows and columns, and the slots store none
+    Output quarter; // if it has data, it takes the middle's even rows and columns, and the slots store none
 };
 
 struct State {
@@ -29,16 +26,16 @@ struct State {
 
 #if CI_HOPPER
 // Where a lane stores its part of this pixel, or null if that lies on an odd row or column.
-CI_DEVICE half *place_in_quarter(const Params &p, int pixel) {
+CI_DEVICE uint16_t *place_in_quarter(const Params &p, int pixel) {
     uint32_t rest = pixel;
     const uint32_t x = p.first.out_w.take_remainder(rest), y = p.first.out_h.take_remainder(rest);
     const int channel = threadIdx.x % 2 * 8 + threadIdx.x % 4 / 2 * 4;
-    return pixel < p.quarter.pixels && (x | y) % 2 == 0 ? p.quarter.output + pixel * p.quarter.output_pitch + channel
+    return pixel < p.quarter.pixels && (x | y) % 2 == 0 ? (uint16_t *)p.quarter.data + pixel * p.quarter.pitch + channel
                                                         : nullptr;
 }
 
 // Neighbouring lanes trade halves, so that each store fills whole sectors.
-CI_DEVICE void store_quarter(half *const (&places)[2], int channel, const uint32_t (&packed)[16]) {
+CI_DEVICE void store_quarter(uint16_t *const (&places)[2], int channel, const uint32_t (&packed)[16]) {
     const bool odd = threadIdx.x % 2;
 #pragma unroll
     for (int i = 0; i < 8; i++) {
@@ -51,60 +48,58 @@ CI_DEVICE void store_quarter(half *const (&places)[2], int channel, const uint32
 }
 #endif
 
-template <int BN>
+// After these come the inputs, the stages and each consumer's slots. A stage has weights for both sums, in two rings,
+// so that one part is refilled while the other is in use.
+struct Barriers {
+    RingBarriers<MOST_SLOTS> slots[2];
+    RingBarriers<MOST_STAGES> inputs, first_weights, second_weights;
+};
+
+template <class T, int BN>
 __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_constant__ Params p) {
 #if CI_HOPPER
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     const int consumer = warp < 4 ? warp - 1 : warp / 4 - 1; // the one that this warp is, or serves
-    const uint32_t base = shared_address(shared_memory()), inputs = base + BARRIER_BYTES;
-    const uint32_t stages = inputs + p.inputs * INPUT_BYTES;
-    // Each stage has two parts, for the two sums, so that one is refilled while the other is in use.
-    const auto input_full = [&](int input) { return base + SLOT_BARRIER_BYTES + 8 * input; };
-    const auto full = [&](int stage, int part) { return input_full((1 + part) * MOST_STAGES + stage); };
-    const auto input_empty = [&](int input) { return input_full(3 * MOST_STAGES + input); };
-    const auto empty = [&](int stage, int part) { return input_empty((1 + part) * MOST_STAGES + stage); };
+    Barriers &barriers = shared_as<Barriers>();
+    const uint32_t inputs = shared_address(&barriers) + BARRIER_BYTES, stages = inputs + p.inputs * INPUT_BYTES;
     const int steps = p.first.steps, chunks = p.second.steps;
     const int turns = (p.schedule.tiles - blockIdx.x + gridDim.x - 1) / gridDim.x;
     const auto first_pixel = [&](int turn) { return p.schedule.tile(blockIdx.x + turn * gridDim.x) * BM; };
-    Slots slots(base, stages + p.stages * p.stage_bytes, p.slots, consumer);
+    Slots slots(barriers.slots, stages + p.stages * p.stage_bytes, p.slots, consumer);
+    Ring input(barriers.inputs, p.inputs), first(barriers.first_weights, p.stages),
+        second(barriers.second_weights, p.stages);
 
-    Slots::init_barriers(base);
-    if (threadIdx.x < 6 * MOST_STAGES)
-        barrier_init(input_full(threadIdx.x), threadIdx.x < 3 * MOST_STAGES ? 1 : 8);
+    Slots::init(barriers.slots);
+    Ring::init(barriers.inputs, 8), Ring::init(barriers.first_weights, 8), Ring::init(barriers.second_weights, 8);
     barrier_init_fence();
     __syncthreads();
     wait_for_inputs();
     if (p.schedule.early)
         release_next_kernel();
 
-    Ring input, ring;
     if (warp < 4) {
         shrink_registers<40>();
         if (warp == 0 && elected()) {
+            // Fetch the pixels.
             for (int turn = 0; turn < turns; turn++)
-                for (Cursor cursor(p.first, first_pixel(turn)); cursor.step < steps; input.next(p.inputs)) {
-                    barrier_wait(input_empty(input.index), input.parity ^ 1);
-                    barrier_expect(input_full(input.index), INPUT_BYTES);
-                    cursor.load(p.first, inputs + input.index * INPUT_BYTES, input_full(input.index));
-                }
+                for (Cursor<T> cursor(p.first, first_pixel(turn)); cursor.step < steps; input.next())
+                    cursor.load(p.first, inputs + input.index * INPUT_BYTES, input.acquire(INPUT_BYTES));
         } else if (warp == 3 && elected()) {
+            // Fetch the weights.
             for (int turn = 0; turn < turns; turn++)
-                for (int chunk = 0; chunk < chunks; chunk++, ring.next(p.stages)) {
-                    const uint32_t stage = stages + ring.index * p.stage_bytes;
-                    barrier_wait(empty(ring.index, 0), ring.parity ^ 1);
-                    barrier_expect(full(ring.index, 0), steps * SLOT_BYTES);
+                for (int chunk = 0; chunk < chunks; chunk++, first.next(), second.next()) {
+                    const uint32_t stage = stages + first.index * p.stage_bytes,
+                                   full = first.acquire(steps * SLOT_BYTES);
                     for (int step = 0; step < steps; step++)
-                        load_bytes(stage + step * SLOT_BYTES, p.first.weights_at(step, 64 * chunk), SLOT_BYTES,
-                                   full(ring.index, 0));
-                    barrier_wait(empty(ring.index, 1), ring.parity ^ 1);
-                    barrier_expect(full(ring.index, 1), BN * ROW_BYTES);
+                        load_bytes(stage + step * SLOT_BYTES, p.first.weights_at(step, 64 * chunk), SLOT_BYTES, full);
                     load_bytes(stage + steps * SLOT_BYTES, p.second.weights_at(chunk, 0), BN * ROW_BYTES,
-                               full(ring.index, 1));
+                               second.acquire(BN * ROW_BYTES));
                 }
         } else if ((warp == 1 || warp == 2) && elected()) {
+            // Store one consumer's slots.
             slots.serve(turns * p.tile_slots.value, [&](uint32_t i) {
                 const int chunk = p.tile_slots.take_remainder(i), pixel = first_pixel(i) + 64 * consumer;
-                return chunk < chunks ? Place{&p.middle, 64 * chunk, pixel, false, p.quarter.output != nullptr}
+                return chunk < chunks ? Place{&p.middle, 64 * chunk, pixel, false, p.quarter.data != nullptr}
                                       : Place{&p.last, 64 * (chunk - chunks), pixel, false};
             });
         }
@@ -117,48 +112,43 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
         for (int turn = 0; turn < turns; turn++) {
             const Ring first_input = input;
             const int pixel = first_pixel(turn) + (warp - 4) * 16 + lane / 4;
-            half *const places[] = {place_in_quarter(p, pixel), place_in_quarter(p, pixel + 8)};
-            for (int chunk = 0; chunk < chunks; chunk++, ring.next(p.stages)) {
-                const uint32_t stage = stages + ring.index * p.stage_bytes;
-                barrier_wait(full(ring.index, 0), ring.parity);
+            uint16_t *const places[] = {place_in_quarter(p, pixel), place_in_quarter(p, pixel + 8)};
+            for (int chunk = 0; chunk < chunks; chunk++, first.next(), second.next()) {
+                // 64 channels of the first product.
+                const uint32_t stage = stages + first.index * p.stage_bytes;
+                first.await();
                 input = first_input;
-                for (int step = 0; step < steps; step++, input.next(p.inputs)) {
-                    const uint64_t a = swizzled_operand(inputs + input.index * INPUT_BYTES + consumer * SLOT_BYTES);
-                    const uint64_t b = swizzled_operand(stage + step * SLOT_BYTES);
+                for (int step = 0; step < steps; step++, input.next()) {
                     if (chunk == 0)
-                        barrier_wait(input_full(input.index), input.parity);
-                    wgmma_fence();
-#pragma unroll
-                    for (int k = 0; k < 4; k++)
-                        wgmma(middle, a + 2 * k, b + 2 * k, step | k);
-                    wgmma_commit();
+                        input.await();
+                    multiply_step<T>(middle, inputs + input.index * INPUT_BYTES + consumer * SLOT_BYTES,
+                                     stage + step * SLOT_BYTES, step);
                 }
                 wgmma_wait<0>();
                 pin_all(middle);
-                if (lane == 0)
-                    barrier_arrive(empty(ring.index, 0));
+                first.release(first.index);
                 if (chunk == chunks - 1 && lane < steps)
-                    barrier_arrive(input_empty((first_input.index + lane) % p.inputs));
-                slots.finish(p.middle, 64 * chunk, middle, packed);
+                    barrier_arrive(input.empty((first_input.index + lane) % p.inputs));
+                slots.finish<T>(p.middle, 64 * chunk, middle, packed);
 
+                // They are one step of the second.
                 const uint64_t b = swizzled_operand(stage + steps * SLOT_BYTES);
-                barrier_wait(full(ring.index, 1), ring.parity);
+                second.await();
                 wgmma_fence();
 #pragma unroll
                 for (int k = 0; k < 4; k++)
-                    wgmma(last, {packed[4 * k], packed[4 * k + 1], packed[4 * k + 2], packed[4 * k + 3]}, b + 2 * k,
-                          chunk | k);
+                    wgmma<T>(last, {packed[4 * k], packed[4 * k + 1], packed[4 * k + 2], packed[4 * k + 3]}, b + 2 * k,
+                             chunk | k);
                 wgmma_commit();
-                if (p.quarter.output)
+                if (p.quarter.data)
                     store_quarter(places, 64 * chunk, packed);
                 wgmma_wait<0>();
-                if (lane == 0)
-                    barrier_arrive(empty(ring.index, 1));
+                second.release(second.index);
             }
             pin_all(last);
 #pragma unroll
             for (int j = 0; j < BN / 64; j++)
-                slots.finish(p.last, 64 * j, last + 32 * j, packed);
+                slots.finish<T>(p.last, 64 * j, last + 32 * j, packed);
         }
     }
 #endif
@@ -171,12 +161,13 @@ int width_of(const State &s) {
 int64_t tile_count(const State &s) { return ci_ceil_div(ci_product_pixels(&s.first.main), BM); }
 
 double estimate(const ci_step *step, const State &s) {
+    constexpr double START = 3, CHUNK = 0.3, STEP = 0.14, SLOT = 0.25; // microseconds
     const double waves = (double)ci_ceil_div(tile_count(s), step->context->device.multiprocessors);
-    const double per_chunk = 0.3 + (s.first.steps() + width_of(s) / 64) * 0.14;
-    const double busy = waves * (s.second.steps() * per_chunk + width_of(s) / 64 * 0.25);
+    const double per_chunk = CHUNK + (s.first.steps() + width_of(s) / 64) * STEP;
+    const double busy = waves * (s.second.steps() * per_chunk + width_of(s) / 64 * SLOT);
     const double unwritten = step->partly_written ? 1.5 * ci_shape_count(&step->partly_written->tensor.shape) : 0;
     const double memory = memory_time(step, 0.93) * (1 - unwritten / ci_step_bytes(step));
-    return 3 + fmax(busy, memory) + 0.1 * fmin(busy, memory);
+    return START + fmax(busy, memory) + 0.1 * fmin(busy, memory);
 }
 
 // Does everything outside the step read only the even rows and columns of this result?
@@ -208,7 +199,7 @@ void offer_rings(ci_step *step, State &s) {
         p.inputs = (int)ci_min(room / INPUT_BYTES, ci_min(2 * steps, MOST_STAGES));
         p.stages = (int)ci_min(2 + (room - p.inputs * INPUT_BYTES) / p.stage_bytes, MOST_STAGES);
         if (p.inputs >= steps)
-            ci_offer(step, slots + (step->partly_written ? 10 : 0), estimate(step, s));
+            ci_offer_variant(step, estimate(step, s), "slots %d%s", slots, step->partly_written ? " quarter" : "");
     }
 }
 
@@ -218,7 +209,7 @@ void offer_readers(ci_step *step, State &s) {
     for (int i = 0; s.first.steps() <= MOST_STAGES && i < first.output.node->reader_count; i++) {
         if (s.second.match(step, first.output.node->readers[i]) && ci_product_is_pointwise(&second) &&
             !second.residual.node && second.in_channels == first.out_channels &&
-            second.input.pitch == first.output.pitch && second.out_channels <= 256 && MappedOutlet::suits(second) &&
+            second.input.pitch == first.output.pitch && second.out_channels <= 256 &&
             ci_node_is(second.head, first.head->type->name) && ci_step_writes(step, first.output.node))
             offer_rings(step, s);
         step->node_count = covered;
@@ -227,8 +218,8 @@ void offer_readers(ci_step *step, State &s) {
 
 void propose(ci_step *step) {
     State &s = *(State *)step->state;
-    if (!s.first.match(step, step->node) || s.first.patches.source || s.first.main.out_channels % 64 ||
-        tile_count(s) < step->context->device.multiprocessors / 4)
+    if (!multiplies_16_bits(step) || !s.first.match(step, step->node) || s.first.patches.source ||
+        s.first.main.out_channels % 64 || tile_count(s) < step->context->device.multiprocessors / 4)
         return;
     offer_readers(step, s);
     if (s.first.match_shortcut(step))
@@ -240,7 +231,7 @@ cinfer_status prepare(ci_step *step) {
     Params &p = s.params;
     p.schedule = Schedule::of(step, tile_count(s));
     p.tile_slots = Divisor::of(s.second.steps() + width_of(s) / 64);
-    p.quarter = step->partly_written ? Outlet::of(s.first.main) : Outlet{};
+    p.quarter = step->partly_written ? Output::of(s.first.main) : Output{};
     CI_TRY(p.middle.prepare(s.first.main));
     CI_TRY(p.last.prepare(s.second.main));
     CI_TRY(p.first.prepare(step, s.first, BM, false, &p.middle.shift));
@@ -249,15 +240,16 @@ cinfer_status prepare(ci_step *step) {
 
 cinfer_status run(ci_step *step) {
     const State &s = *(State *)step->state;
-    const auto kernel = width_of(s) == 64 ? multiply<64> : width_of(s) == 128 ? multiply<128> : multiply<256>;
-    return launch(step, kernel, s.params.schedule.shape(step), s.params);
+    const ci_launch_shape shape = {s.params.schedule.persistent_grid(step), PERSISTENT_THREADS,
+                                   step->context->device.shared_bytes};
+    return with_16_bits(step->node->tensor.dtype, [&]<class T>() {
+        const auto kernel = width_of(s) == 64    ? multiply<T, 64>
+                            : width_of(s) == 128 ? multiply<T, 128>
+                                                 : multiply<T, 256>;
+        return launch(step, kernel, shape, s.params);
+    });
 }
 
 } // namespace
 
-extern "C" const ci_impl ci_product_pair = {.name = "product_pair",
-                                            .backend = CI_NATIVE,
-                                            .state_size = sizeof(State),
-                                            .propose = propose,
-                                            .prepare = prepare,
-                                            .run = run};
+extern "C" const ci_impl ci_product_pair = {"product_pair", CI_NATIVE, sizeof(State), propose, prepare, run};

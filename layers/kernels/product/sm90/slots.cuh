@@ -1,80 +1,77 @@
 // How the persistent Hopper kernels finish their sums. Each consumer warpgroup has a ring of slots in shared memory,
-// each 64 pixels by 64 channels, and a thread that serves it. That thread fills a slot with the residual, the consumer
+// each 64 pixels by 128 bytes, and a thread that serves it. That thread fills a slot with the residual, the consumer
 // turns it into results in place, and the thread stores it. So the consumer never waits for global memory.
 #pragma once
 
+#include "kernels/parts/schedule.cuh"
 #include "kernels/product/sm90/operands.cuh"
 
+constexpr int PERSISTENT_THREADS = 384, BARRIER_BYTES = 1024, MOST_STAGES = 8;
 constexpr int SLOT_BYTES = 64 * ROW_BYTES, MOST_SLOTS = 8;
-constexpr int SLOT_BARRIER_BYTES = 2 * 2 * MOST_SLOTS * 8; // for two consumers
 
 // An output and its residual, in boxes of one slot.
-struct MappedOutlet {
+struct MappedOutput {
     CUtensorMap output, residual;
     const float *shift;
     ci_activation activation;
-    bool has_residual;
-
-    // The copy engine would write on to a multiple of 16 bytes.
-    static bool suits(const ci_product &p) { return p.out_channels % 8 == 0; }
+    ci_residual_place residual_place;
 
     cinfer_status prepare(const ci_product &p) {
+        const ci_precision exact = p.head->precision == CI_TF32 ? CI_FP32 : p.head->precision;
+        const auto map = [&](CUtensorMap *to, ci_pixels pixels) {
+            return map_pixels(to, ci_pixels_data(pixels), exact, pixels.pitch, ci_product_pixels(&p), p.out_channels,
+                              64);
+        };
         activation = p.activation;
-        has_residual = p.residual.node;
-        CI_TRY(map_pixels(&residual, ci_pixels_data(p.residual), p.residual.pitch, ci_product_pixels(&p),
-                          p.out_channels, 64));
-        return map_pixels(&output, ci_pixels_data(p.output), p.output.pitch, ci_product_pixels(&p), p.out_channels, 64);
+        residual_place = p.residual_place;
+        CI_TRY(map(&residual, p.residual));
+        return map(&output, p.output);
     }
 };
 
 #if CI_HOPPER
 struct Place {
-    const MappedOutlet *outlet;
+    const MappedOutput *to;
     int channel, pixel;
     bool ends_burst;        // no results follow for a while
     bool discarded = false; // the slot only brings the residual
 };
 
+// A slot is `full` once it is free or holds the residual, and `empty` once each warp has left its results in it.
 struct Slots {
-    uint32_t barriers, memory; // this consumer's
-    int count;
     Ring ring;
+    uint32_t memory;
 
-    __device__ Slots(uint32_t all_barriers, uint32_t all_memory, int slots, int consumer)
-        : barriers(all_barriers + consumer * SLOT_BARRIER_BYTES / 2),
-          memory(all_memory + consumer * slots * SLOT_BYTES), count(slots) {}
+    __device__ Slots(RingBarriers<MOST_SLOTS> (&barriers)[2], uint32_t all_memory, int count, int consumer)
+        : ring(barriers[consumer & 1], count), memory(all_memory + consumer * count * SLOT_BYTES) {}
 
-    // Called by every thread of the block.
-    static __device__ void init_barriers(uint32_t all_barriers) {
-        if (threadIdx.x < SLOT_BARRIER_BYTES / 8)
-            barrier_init(all_barriers + 8 * threadIdx.x, threadIdx.x % 2 ? 4 : 1);
+    static __device__ void init(RingBarriers<MOST_SLOTS> (&barriers)[2]) {
+        Ring::init(barriers[0], 4), Ring::init(barriers[1], 4);
     }
-    __device__ uint32_t ready(int slot) const { return barriers + 16 * slot; } // it is free, or holds the residual
-    __device__ uint32_t written(int slot) const { return barriers + 16 * slot + 8; } // each warp has left results in it
 
     // The serving thread's whole job. place_of(i) says where the consumer's i-th slot of results belongs.
     template <class PlaceOf>
     __device__ void serve(int total, PlaceOf place_of) {
-        Ring filling;
+        Ring filling = ring;
         for (int filled = 0, stored = 0, drained = 0; stored < total;) {
-            for (; filled < min(drained + count, total); filled++, filling.next(count)) {
+            for (; filled < min(drained + ring.size, total); filled++, filling.next()) {
                 const Place at = place_of(filled);
-                barrier_expect(ready(filling.index), at.outlet->has_residual ? SLOT_BYTES : 0);
-                if (at.outlet->has_residual)
-                    load_box(memory + filling.index * SLOT_BYTES, at.outlet->residual, ready(filling.index), at.channel,
-                             at.pixel);
+                const uint32_t full = ring.full(filling.index);
+                barrier_expect(full, at.to->residual_place ? SLOT_BYTES : 0);
+                if (at.to->residual_place)
+                    load_box(memory + filling.index * SLOT_BYTES, at.to->residual, full, at.channel, at.pixel);
                 // With few slots the residual is asked for late, so it had better be in L2 by then.
                 if (const Place later = place_of(filled + 2);
-                    count <= 2 && filled + 2 < total && later.outlet->has_residual)
-                    prefetch_box(later.outlet->residual, later.channel, later.pixel);
+                    ring.size <= 2 && filled + 2 < total && later.to->residual_place)
+                    prefetch_box(later.to->residual, later.channel, later.pixel);
             }
             const Place at = place_of(stored++);
-            barrier_wait(written(ring.index), ring.parity);
+            barrier_wait(ring.empty(ring.index), ring.phase);
             if (!at.discarded)
-                store_box(memory + ring.index * SLOT_BYTES, at.outlet->output, at.channel, at.pixel);
+                store_box(memory + ring.index * SLOT_BYTES, at.to->output, at.channel, at.pixel);
             store_commit();
-            ring.next(count);
-            if (at.ends_burst || count <= 2) {
+            ring.next();
+            if (at.ends_burst || ring.size <= 2) {
                 store_wait<0>();
                 drained = stored;
             } else {
@@ -85,59 +82,53 @@ struct Slots {
         store_wait<0>();
     }
 
-    // Finishes 64 channels from `channel` on, whose sums start at `sums`. The results also come back in `packed`, four
-    // registers for each 16 channels, as wgmma takes its first operand.
-    __device__ __forceinline__ void finish(const MappedOutlet &outlet, int channel, float *sums,
-                                           uint32_t (&packed)[16]) {
+    // Finishes a slot's channels from `channel` on, whose sums start at `sums`. The results also come back in `words`:
+    // in 16 bits, four registers for each 16 channels, as wgmma takes its first operand.
+    template <class T>
+    __device__ __forceinline__ void finish(const MappedOutput &to, int channel, float *sums, uint32_t (&words)[16]) {
+        constexpr int N = Element<T>::STEP_CHANNELS / 2;
         const int lane = threadIdx.x % 32;
-        float(&values)[32] = *(float(*)[32])sums; // in place, for want of registers
+        float(&values)[N] = *(float(*)[N])sums; // in place, for want of registers
 #pragma unroll
-        for (int i = 0; i < 32; i += 4) {
-            const float2 shift = __ldg((const float2 *)(outlet.shift + channel + 2 * i) + lane % 4);
+        for (int i = 0; i < N; i += 4) {
+            const float2 shift = __ldg((const float2 *)(to.shift + channel + 2 * i) + lane % 4);
             values[i] += shift.x, values[i + 1] += shift.y, values[i + 2] += shift.x, values[i + 3] += shift.y;
         }
-        const uint32_t row = memory + ring.index * SLOT_BYTES + (threadIdx.x % 128 / 32 * 16 + lane % 16) * ROW_BYTES;
-        const auto address = [&](int j) { return row + ((2 * j + lane / 16) ^ lane % 8) * 16; };
-        barrier_wait(ready(ring.index), ring.parity);
-        if (outlet.has_residual) {
+        const uint32_t rows = memory + ring.index * SLOT_BYTES + threadIdx.x % 128 / 32 * 16 * ROW_BYTES;
+        ring.await();
+        finish_sums<T>(
+            to.activation, to.residual_place, values, [&](uint32_t(&residual)[16]) { move<T, false>(rows, residual); },
+            words);
+        move<T, true>(rows, words);
+        async_fence();
+        __syncwarp();
+        ring.release(ring.index);
+        ring.next();
+    }
+
+  private:
+    // Moves a warp's 16 rows between a slot and registers in the order of the sums, 32 bytes of each row at a time.
+    template <class T, bool STORE>
+    static __device__ __forceinline__ void move(uint32_t rows, uint32_t (&words)[16]) {
+        const int lane = threadIdx.x % 32;
 #pragma unroll
-            for (int j = 0; j < 4; j++) {
-                uint32_t pairs[4];
-                load_matrices(pairs, address(j));
+        for (int j = 0; j < 4; j++) {
+            uint32_t(&four)[4] = *(uint32_t(*)[4])(words + 4 * j);
+            if constexpr (Element<T>::PAIRED) {
+                const uint32_t address = rows + ci_swizzled(lane % 16, 2 * j + lane / 16);
+                STORE ? store_matrices(address, four) : load_matrices(four, address);
+            } else {
 #pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    values[8 * j + 2 * i] += unpack_halves(pairs[i]).x;
-                    values[8 * j + 2 * i + 1] += unpack_halves(pairs[i]).y;
+                for (int i = 0; i < 4; i += 2) {
+                    uint2 &pair =
+                        at_address<uint2>(rows + ci_swizzled(lane / 4 + 4 * i, 2 * j + lane / 2 % 2) + lane % 2 * 8);
+                    if (STORE)
+                        pair = make_uint2(four[i], four[i + 1]);
+                    else
+                        four[i] = pair.x, four[i + 1] = pair.y;
                 }
             }
         }
-        activate_and_pack(outlet.activation, values, packed);
-#pragma unroll
-        for (int j = 0; j < 4; j++)
-            store_matrices(address(j), {packed[4 * j], packed[4 * j + 1], packed[4 * j + 2], packed[4 * j + 3]});
-        async_fence();
-        __syncwarp();
-        if (lane == 0)
-            barrier_arrive(written(ring.index));
-        ring.next(count);
     }
 };
 #endif
-
-// What the persistent kernels share on the host.
-constexpr int PERSISTENT_THREADS = 384, BARRIER_BYTES = 1024, MOST_STAGES = 8;
-
-struct Schedule {
-    int tiles;
-    bool backwards; // every other step takes its tiles last to first, and so starts on what is still in L2
-    bool early;     // lets the next kernel start ahead, which only short kernels gain from
-
-    static Schedule of(const ci_step *step, int64_t tiles) {
-        return {(int)tiles, step->position % 2 == 1, step->cost < 60};
-    }
-    __device__ int tile(int turn) const { return backwards ? tiles - 1 - turn : turn; }
-    ci_launch_shape shape(const ci_step *step) const {
-        const ci_device &device = step->context->device;
-        return {dim3((unsigned)ci_min(tiles, device.multiprocessors)), PERSISTENT_THREADS, device.shared_bytes};
-    }
-};

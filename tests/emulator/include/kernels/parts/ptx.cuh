@@ -5,10 +5,16 @@
 
 namespace emulator {
 void wait_for_copies(int pending, Site site);
+char *shared_bytes(uint32_t address, uint32_t bytes, uint32_t alignment);
+void mma(ci_precision type, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site);
 } // namespace emulator
 
 char *shared_memory();
 uint32_t shared_address(const void *pointer, Site site = {});
+template <class T>
+T &at_address(uint32_t address) {
+    return *(T *)emulator::shared_bytes(address, sizeof(T), alignof(T));
+}
 
 template <class T>
 void pin(T &) {}
@@ -21,12 +27,24 @@ inline float fast_reciprocal(float x) { return 1 / x; }
 
 void load_matrices(uint32_t (&r)[4], uint32_t address, Site site = {});
 void load_matrices_transposed(uint32_t (&r)[4], uint32_t address, Site site = {});
-void mma_k8(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b, Site site = {});
-void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site = {});
+
+inline uint32_t round_to_tf32(uint32_t bits) { return ~bits & 0x7f800000 ? (bits + 0x1000) & ~0x1fffu : bits; }
+template <class T>
+void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site = {}) {
+    emulator::mma(PRECISION_OF<T>, c, a, b0, b1, site);
+}
+template <class T>
+void mma_k8(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b, Site site = {}) {
+    mma<T>(c, {a0, a1, 0, 0}, b, 0, site);
+}
 
 void copy_async(uint32_t to, const void *from, int bytes = 16, Site site = {});
 inline void copy_async_if(uint32_t to, const void *from, bool wanted, Site site = {}) {
     copy_async(to, from, wanted ? 16 : 0, site);
+}
+inline void copy_async_when(bool enabled, uint32_t to, const void *from, int bytes = 16, Site site = {}) {
+    if (enabled)
+        copy_async(to, from, bytes, site);
 }
 void copy_commit();
 template <int PENDING>

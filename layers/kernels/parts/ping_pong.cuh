@@ -1,16 +1,16 @@
 // Warpgroups that alternate between tensor cores and other arithmetic fall into step, and then overlap neither.
-// A rota makes them issue their products in turn. All must take the same number of turns.
+// This makes them issue their products in turn. All must take the same number of turns.
 #pragma once
 
 #include "kernels/parts/hopper.cuh"
 
 #if CI_HOPPER
-struct Rota {
+struct PingPong {
     uint32_t own, next; // barriers that expect 4 arrivals
     int parity;
     bool used;
 
-    __device__ Rota(uint32_t barriers, int group, int groups, bool wanted)
+    __device__ PingPong(uint32_t barriers, int group, int groups, bool wanted)
         : own(barriers + 8 * group), next(barriers + 8 * (group + 1 < groups ? group + 1 : 0)), parity(group == 0),
           used(wanted) {}
 

@@ -1,0 +1,58 @@
+// The C++ types behind element types and precisions, and the one way from a value to a template argument.
+#pragma once
+
+#include "core/dtype.h"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <type_traits>
+
+using bfloat = __nv_bfloat16;
+
+// Floats that tensor cores multiply: rounded to tf32, or each as the sum of two tf32 parts, which keeps fp32's
+// accuracy.
+struct tfloat {
+    float value;
+};
+struct split_float {
+    float value;
+};
+
+template <class T>
+constexpr ci_precision PRECISION_OF = std::is_same_v<T, half>     ? CI_FP16
+                                      : std::is_same_v<T, bfloat> ? CI_BFP16
+                                      : std::is_same_v<T, tfloat> ? CI_TF32
+                                                                  : CI_FP32;
+
+static inline bool names(ci_precision key, ci_precision type) { return key == type; }
+static inline bool names(ci_dtype key, ci_precision type) { return key == ci_precision_dtypes[type]; }
+
+// Calls `use`, a lambda of the form [&]<class T>() { ... }, with the first of the types that a dtype or a precision
+// names. It fails if there is none.
+template <class T, class... Others, class Key, class Use>
+static cinfer_status with_type(Key key, Use use) {
+    if (names(key, PRECISION_OF<T>))
+        return use.template operator()<T>();
+    if constexpr (sizeof...(Others) > 0)
+        return with_type<Others...>(key, use);
+    else
+        return ci_fail(CINFER_ERROR_UNSUPPORTED, "its kernel was not built for this element type");
+}
+
+template <class Use>
+static cinfer_status with_any_type(ci_dtype dtype, Use use) {
+    return with_type<float, half, bfloat>(dtype, use);
+}
+template <class Use>
+static cinfer_status with_16_bits(ci_dtype dtype, Use use) {
+    return with_type<half, bfloat>(dtype, use);
+}
+
+// The same for a row of a constant table: `use` has the form [&]<int I>() { ... }.
+template <int COUNT, class Use>
+static cinfer_status with_index(int index, Use use) {
+    if constexpr (COUNT > 1)
+        if (index < COUNT - 1)
+            return with_index<COUNT - 1>(index, use);
+    return use.template operator()<COUNT - 1>();
+}

@@ -1,0 +1,76 @@
+// A ring of stages in shared memory, between one thread that has them filled and the warps that multiply from them.
+#pragma once
+
+#include "kernels/parts/hopper.cuh"
+#include "kernels/parts/registers.cuh"
+#include "kernels/parts/swizzle.h"
+
+template <int MOST_STAGES>
+struct RingBarriers {
+    struct {
+        uint64_t full, empty;
+    } stages[MOST_STAGES];
+};
+
+// The start of shared memory, as the struct that a kernel keeps there.
+template <class Layout>
+CI_DEVICE Layout &shared_as() {
+    return *(Layout *)shared_memory();
+}
+
+// A wgmma operand in swizzled rows. Adding 2 to a descriptor moves it on by 32 bytes along the rows.
+CI_DEVICE uint64_t swizzled_operand(uint32_t address) {
+    return (address & 0x3FFFF) >> 4 | (uint64_t)(8 * CI_ROW_BYTES >> 4) << 32 | 1ull << 62;
+}
+
+#if CI_HOPPER
+// Each thread has its own position in the ring. `phase` flips each time that it has been round.
+struct Ring {
+    uint32_t barriers;
+    int size, index = 0, phase = 0;
+
+    template <int MOST_STAGES>
+    __device__ Ring(RingBarriers<MOST_STAGES> &all, int size) : barriers(shared_address(&all)), size(size) {}
+
+    // Called by the whole block, before barrier_init_fence and a __syncthreads.
+    template <int MOST_STAGES>
+    static __device__ void init(RingBarriers<MOST_STAGES> &all, int readers) {
+        if (threadIdx.x < 2 * MOST_STAGES)
+            barrier_init(shared_address(&all) + 8 * threadIdx.x, threadIdx.x % 2 ? readers : 1);
+    }
+
+    __device__ uint32_t full(int stage) const { return barriers + 16 * stage; }
+    __device__ uint32_t empty(int stage) const { return barriers + 16 * stage + 8; }
+    __device__ void next() {
+        if (++index == size)
+            index = 0, phase ^= 1;
+    }
+    // To where a thread is after this many stages.
+    __device__ void seek(uint32_t position) { index = position % size, phase = position / size % 2; }
+
+    // The producer waits until the stage is free, and gets the barrier to which its copies must deliver `bytes`.
+    __device__ uint32_t acquire(int bytes) const {
+        barrier_wait(empty(index), phase ^ 1);
+        barrier_expect(full(index), bytes);
+        return full(index);
+    }
+
+    // A reading warp waits for the stage, and later releases it.
+    __device__ void await() const { barrier_wait(full(index), phase); }
+    __device__ void release(int stage) const {
+        if (threadIdx.x % 32 == 0)
+            barrier_arrive(empty(stage));
+    }
+};
+
+// Starts the products of one step, from whole rows of both operands. The first step of a sum doesn't `add`.
+template <class T, int N>
+CI_DEVICE void multiply_step(float (&sums)[N], uint32_t a_rows, uint32_t b_rows, int add) {
+    const uint64_t a = swizzled_operand(a_rows), b = swizzled_operand(b_rows);
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < 4; k++)
+        wgmma<T>(sums, a + 2 * k, b + 2 * k, add | k);
+    wgmma_commit();
+}
+#endif

@@ -1,0 +1,3 @@
+#include "kernels/product/sm80/mma_kernel.cuh"
+
+template cinfer_status mma_product::enqueue<bfloat>(ci_step *, int, ci_launch_shape, const Params &);

@@ -1,0 +1,10 @@
+# The planner, for GPUs that need not be present. It takes the kernels' host code, so a CPU-only build has none of this.
+if(NOT CINFER_WITH_CUDA AND NOT CINFER_EMULATOR)
+  return()
+endif()
+foreach(name covers tuning)
+  add_executable(plan_${name} ${name}.c branchy.c)
+  target_link_libraries(plan_${name} PRIVATE cinfer_objects PkgConfig::CMOCKA)
+  add_test(NAME plan_${name} COMMAND plan_${name})
+  set_tests_properties(plan_${name} PROPERTIES SKIP_RETURN_CODE 77)
+endforeach()
