@@ -56,3 +56,20 @@ static cinfer_status with_index(int index, Use use) {
             return with_index<COUNT - 1>(index, use);
     return use.template operator()<COUNT - 1>();
 }
+
+// For a kernel's few stores whose type is known only when it runs.
+static __device__ __forceinline__ void store_as(ci_dtype dtype, void *data, int64_t offset, float value) {
+    switch (dtype) {
+    case CI_F32:
+        ((float *)data)[offset] = value;
+        return;
+    case CI_F16:
+        ((half *)data)[offset] = (half)value;
+        return;
+    case CI_BF16:
+        ((bfloat *)data)[offset] = (bfloat)value;
+        return;
+    default:
+        __trap();
+    }
+}

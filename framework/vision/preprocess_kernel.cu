@@ -28,10 +28,7 @@ static __global__ void __launch_bounds__(THREADS) preprocess(ci_preprocess_param
         if (c >= tensor.shape.dims[1])
             break;
         const float value = ci_input_value(p.recipe, sum, !first.count || !second.count, c);
-        if (tensor.dtype == CI_F32)
-            ((float *)tensor.data)[start + c * tensor.strides[1]] = value;
-        else
-            ((half *)tensor.data)[start + c * tensor.strides[1]] = (half)value;
+        store_as(tensor.dtype, tensor.data, start + c * tensor.strides[1], value);
     }
 }
 

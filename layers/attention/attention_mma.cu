@@ -1,4 +1,4 @@
-// Fused attention with mma.sync, in any type. A warp takes 16 queries and a chunk of keys in each round.
+// Fused attention with mma.sync, in any type. A warp takes 16 or 32 queries and a chunk of keys in each round.
 // Where queries are too few to fill the device, several warps share the same ones and divide the keys.
 #include "attention/softmax.cuh"
 
@@ -9,15 +9,11 @@ constexpr int MAX_WARPS = 8;
 struct Params {
     ci_attention_task task;
     Divisor query_blocks, heads, query_warps;
-    int key_warps;
+    int key_warps, stages; // with two, the next round's keys and values travel during this one
 };
 
-// Rows in shared memory are padded by 16 bytes, against bank conflicts.
-constexpr int shared_bytes(int size, int element_bytes, int query_warps, int key_warps) {
-    const int operands = (16 * query_warps + 2 * CHUNK * key_warps) * (size * element_bytes + 16),
-              results = 16 * query_warps * key_warps * 4 * (size + 8);
-    return operands > results ? operands : results;
-}
+// Shared memory has the queries, and then the stages: keys, then values. Its rows are padded by 16 bytes, against bank
+// conflicts.
 
 // One thread's part in copying rows of a matrix to shared memory.
 template <class T, int SIZE>
@@ -42,10 +38,10 @@ struct RowCopy {
     }
 
     // Rows and columns beyond the matrix become zeros.
-    __device__ void start(int first, int rows) const {
+    __device__ void start(int first, int rows, int stage_offset = 0) const {
         const int step = blockDim.x / LANES;
         const T *source = from + first * stride;
-        uint32_t target = to;
+        uint32_t target = to + stage_offset;
         if (threadIdx.x % LANES * 16 < BYTES)
 #pragma unroll 4
             for (int row = threadIdx.x / LANES; row < rows;
@@ -61,12 +57,10 @@ CI_DEVICE float (&four(float (&values)[N], int index))[4] {
 
 // Adds one mma's depth of values. Floats can't be loaded transposed, and mma wants its keys in another order than it
 // gave the scores; but any order will do that the weights and the values share.
-template <class T, int SIZE>
-CI_DEVICE void add_values(float (&sums)[SIZE / 2], const uint32_t *weights, uint32_t rows) {
+template <class T, int SIZE, int M>
+CI_DEVICE void add_values(float (&sums)[M][SIZE / 2], const Words<T, CHUNK / 2> (&weights)[M], int k, uint32_t rows) {
     constexpr int PITCH = RowCopy<T, SIZE>::PITCH;
     const int lane = threadIdx.x % 32;
-    const uint32_t reordered[] = {weights[0], weights[2], weights[1], weights[3]};
-    const Operand<T, 4> a(Element<T>::PAIRED ? weights : reordered);
 #pragma unroll
     for (int n = 0; n < SIZE / 16; n++) {
         uint32_t b[4];
@@ -76,15 +70,43 @@ CI_DEVICE void add_values(float (&sums)[SIZE / 2], const uint32_t *weights, uint
             for (int i = 0; i < 4; i++)
                 b[i] =
                     at_address<uint32_t>(rows + (lane % 4 * 2 + i % 2) * PITCH + (16 * n + i / 2 * 8 + lane / 4) * 4);
-        multiply_add(four(sums, 2 * n), a, Operand<T, 2>(b));
-        multiply_add(four(sums, 2 * n + 1), a, Operand<T, 2>(b + 2));
+#pragma unroll
+        for (int m = 0; m < M; m++) {
+            const uint32_t *own = weights[m] + 4 * k, reordered[] = {own[0], own[2], own[1], own[3]};
+            const Operand<T, 4> a(Element<T>::PAIRED ? own : reordered);
+            multiply_add(four(sums[m], 2 * n), a, Operand<T, 2>(b));
+            multiply_add(four(sums[m], 2 * n + 1), a, Operand<T, 2>(b + 2));
+        }
+    }
+}
+
+// A warp that took all the keys passes 16 rows of results through the place of their queries, and stores whole pieces.
+template <class T, int SIZE>
+CI_DEVICE void store_alone(const ci_attention_task &t, const RunningSoftmax &softmax, const float (&sums)[SIZE / 2],
+                           uint32_t rows, T *output, int queries) {
+    constexpr int PITCH = RowCopy<T, SIZE>::PITCH, PIECES = SIZE / Element<T>::LANES;
+    const int lane = threadIdx.x % 32;
+    const float inverse[] = {inverse_of_total(softmax.total(0)), inverse_of_total(softmax.total(1))};
+#pragma unroll
+    for (int i = 0; i < SIZE / 4; i++) {
+        Vector<uint32_t, sizeof(T) / 2> pair;
+        pack_words<T, 2>(pair.at, [&](int j) { return sums[2 * i + j] * inverse[i % 2]; });
+        at_address<decltype(pair)>(rows + (lane / 4 + i % 2 * 8) * PITCH + (i / 2 * 8 + lane % 4 * 2) * sizeof(T)) =
+            pair;
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < PIECES / 2; i++) {
+        const int row = (32 * i + lane) / PIECES, piece = (32 * i + lane) % PIECES;
+        if (row < queries && piece * Element<T>::LANES < t.value_size)
+            ((uint4 *)(output + row * t.output.row))[piece] = at_address<uint4>(rows + row * PITCH + 16 * piece);
     }
 }
 
 // Merges the results of the warps that share queries, through shared memory, and stores them.
 template <class T, int SIZE>
-CI_DEVICE void finish(const Params &p, const RunningSoftmax &softmax, const float (&sums)[SIZE / 2], T *output,
-                      int queries) {
+CI_DEVICE void merge_and_store(const Params &p, const RunningSoftmax &softmax, const float (&sums)[SIZE / 2], T *output,
+                               int queries) {
     constexpr int PITCH = SIZE + 8; // the padding holds a row's largest score and its total
     float *results = (float *)shared_memory();
     const int lane = threadIdx.x % 32, rows = 16 * p.query_warps.value;
@@ -126,17 +148,18 @@ CI_DEVICE void finish(const Params &p, const RunningSoftmax &softmax, const floa
     }
 }
 
-template <class T, int SIZE>
-__global__ void __launch_bounds__(32 * MAX_WARPS, SIZE * sizeof(T) <= 128 ? 2 : 1)
+// A warp has M tiles of 16 queries; more than one only if it takes all the keys.
+template <class T, int SIZE, int M>
+__global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2 : 1)
     attend(const __grid_constant__ Params p) {
     if (!Element<T>::MULTIPLIED)
         return;
     constexpr int PITCH = RowCopy<T, SIZE>::PITCH, DEPTH = 32 / sizeof(T); // the latter of one mma
     const ci_attention_task &t = p.task;
-    const int lane = threadIdx.x % 32, rows = 16 * p.query_warps.value, round = CHUNK * p.key_warps;
+    const int lane = threadIdx.x % 32, rows = 16 * M * p.query_warps.value, round = CHUNK * p.key_warps;
     uint32_t batch = blockIdx.x, key_warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     const int block_query = p.query_blocks.take_remainder(batch) * rows, head = p.heads.take_remainder(batch);
-    const int warp_row = 16 * p.query_warps.take_remainder(key_warp), first_query = block_query + warp_row;
+    const int warp_row = 16 * M * p.query_warps.take_remainder(key_warp), first_query = block_query + warp_row;
     const int keys = t.causal ? min((int)t.keys, block_query + rows) : (int)t.keys;
 
     const uint32_t query_tile = shared_address(shared_memory()), key_tile = query_tile + rows * PITCH,
@@ -144,8 +167,9 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, SIZE * sizeof(T) <= 128 ? 2 : 
     const RowCopy<T, SIZE> query_copy(query_tile, t.query, batch, head, t.queries, t.size),
         key_copy(key_tile, t.key, batch, head, keys, t.size),
         value_copy(value_tile, t.value, batch, head, keys, t.value_size);
-    const auto fetch = [&](const RowCopy<T, SIZE> &copy, int first) {
-        copy.start(first, min(round, (keys - first + CHUNK / 2 - 1) & -(CHUNK / 2)));
+    const auto fetch = [&](int first, int stage) {
+        const int count = min(round, (keys - first + CHUNK / 2 - 1) & -(CHUNK / 2));
+        key_copy.start(first, count, stage), value_copy.start(first, count, stage);
         copy_commit();
     };
     const uint32_t key_rows = key_tile + (key_warp * CHUNK + lane % 8 + lane / 16 * 8) * PITCH + lane / 8 % 2 * 16;
@@ -156,67 +180,76 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, SIZE * sizeof(T) <= 128 ? 2 : 
     wait_for_inputs();
     release_next_kernel();
     query_copy.start(block_query, rows);
-    fetch(key_copy, 0);
-    fetch(value_copy, 0);
-    copy_wait<1>();
+    fetch(0, 0);
+    copy_wait<0>();
     __syncthreads();
-    uint32_t query[SIZE / DEPTH][4];
+    uint32_t query[M][SIZE / DEPTH][4];
 #pragma unroll
-    for (int k = 0; k < SIZE / DEPTH; k++)
-        load_matrices(query[k], query_tile + (warp_row + lane % 16) * PITCH + lane / 16 * 16 + 32 * k);
+    for (int i = 0; i < M * SIZE / DEPTH; i++)
+        load_matrices(query[i % M][i / M],
+                      query_tile + (warp_row + i % M * 16 + lane % 16) * PITCH + lane / 16 * 16 + i / M * 32);
 
-    // Values arrive while scores are computed, and the next keys while values are summed.
-    RunningSoftmax softmax;
-    float sums[SIZE / 2] = {};
-    for (int first = 0;;) {
+    RunningSoftmax softmax[M];
+    float sums[M][SIZE / 2] = {};
+    for (int first = 0, stage = 0;;) { // `stage` is an offset
         const int first_key = first + key_warp * CHUNK, mine = first_query < t.queries ? keys - first_key : 0;
-        Words<T, CHUNK / 2> weights;
-        const auto score = [&]<int N>(Keys<N>) {
-            float scores[N / 2] = {};
+        const auto take = [&]<int N>(Keys<N>) {
+            float scores[M][N / 2] = {};
+            Words<T, CHUNK / 2> weights[M];
 #pragma unroll
             for (int k = 0; k < SIZE / DEPTH; k++)
 #pragma unroll
                 for (int n = 0; n < N / 16; n++) {
                     uint32_t b[4];
-                    load_matrices(b, key_rows + 16 * n * PITCH + 32 * k);
-                    multiply_add(four(scores, 2 * n), Operand<T, 4>(query[k]), Operand<T, 2>(b));
-                    multiply_add(four(scores, 2 * n + 1), Operand<T, 4>(query[k]), Operand<T, 2>(b + 2));
-                }
-            mask_scores<T>(scores, t, batch, head, first_query, first_key);
-            softmax.weigh<T>(scores, t.scale, weights, sums);
-        };
-        const auto sum = [&](int from_key) {
+                    load_matrices(b, key_rows + stage + 16 * n * PITCH + 32 * k);
 #pragma unroll
-            for (int k = from_key / DEPTH; k < (from_key + CHUNK / 2) / DEPTH; k++)
-                add_values<T, SIZE>(sums, weights + 4 * k, value_rows + DEPTH * k * PITCH);
+                    for (int i = 0; i < 2 * M; i++)
+                        multiply_add(four(scores[i / 2], 2 * n + i % 2), Operand<T, 4>(query[i / 2][k]),
+                                     Operand<T, 2>(b + i % 2 * 2));
+                }
+#pragma unroll
+            for (int m = 0; m < M; m++) {
+                mask_scores<T>(scores[m], t, batch, head, first_query + 16 * m, first_key);
+                softmax[m].template weigh<T>(scores[m], t.scale, weights[m], sums[m]);
+            }
+#pragma unroll
+            for (int k = 0; k < N / DEPTH; k++)
+                add_values<T, SIZE>(sums, weights, k, value_rows + stage + DEPTH * k * PITCH);
         };
 
-        if (mine > CHUNK / 2)
-            score(Keys<CHUNK>());
-        else if (mine > 0)
-            score(Keys<CHUNK / 2>());
-        copy_wait<0>();
-        __syncthreads();
         first += round;
-        if (first < keys)
-            fetch(key_copy, first);
-        if (mine > 0)
-            sum(0);
+        if (first < keys && p.stages > 1)
+            fetch(first, 2 * round * PITCH - stage);
         if (mine > CHUNK / 2)
-            sum(CHUNK / 2);
+            take(Keys<CHUNK>());
+        else if (mine > 0)
+            take(Keys<CHUNK / 2>());
         if (first >= keys)
             break;
+        if (p.stages > 1) {
+            stage = 2 * round * PITCH - stage;
+        } else {
+            __syncthreads();
+            fetch(first, 0);
+        }
         copy_wait<0>();
         __syncthreads();
-        fetch(value_copy, first);
     }
-    finish<T, SIZE>(p, softmax, sums, output, min(rows, (int)t.queries - block_query));
+
+    if (M == 1 && p.key_warps > 1)
+        return merge_and_store<T, SIZE>(p, softmax[0], sums[0], output, min(rows, (int)t.queries - block_query));
+#pragma unroll
+    for (int row = warp_row, m = 0; m < M; m++, row += 16)
+        store_alone<T, SIZE>(t, softmax[m], sums[m], query_tile + row * PITCH, output + row * t.output.row,
+                             (int)t.queries - block_query - row);
 }
 
-constexpr int SIZES[] = {32, 64, 80, 96, 128};
+constexpr int SIZES[] = {32, 64, 80, 128};
 constexpr struct Variant {
-    int query_warps, key_warps; // the first is the most that a block may have
-} VARIANTS[] = {{8, 1}, {4, 1}, {4, 2}, {2, 2}, {2, 4}, {1, 4}};
+    int tiles, query_warps, key_warps; // of a warp; the most that a block may have; those that divide the keys
+} VARIANTS[] = {{2, 8, 1}, {2, 4, 1}, {1, 8, 1}, {1, 4, 1}, {1, 4, 2}, {1, 2, 2}, {1, 2, 4}, {1, 1, 4}};
+
+constexpr bool has_room_for_two(int size, int element_bytes) { return element_bytes == 2 && size <= 80; }
 
 int size_index(const ci_attention_task &t) {
     int index = 0;
@@ -226,17 +259,24 @@ int size_index(const ci_attention_task &t) {
 }
 
 // Spreads the queries evenly over the fewest blocks.
-ci_launch_shape arrange(const ci_step *step, Params &p, const Variant &variant) {
+ci_launch_shape arrange(const ci_step *step, Params &p, const Variant &v) {
     const ci_attention_task &t = p.task;
-    const int64_t tiles = ci_ceil_div(t.queries, 16), blocks = ci_ceil_div(tiles, variant.query_warps);
-    const int query_warps = (int)ci_ceil_div(tiles, blocks);
+    const ci_device &device = step->context->device;
+    const int64_t warps = ci_ceil_div(t.queries, 16 * v.tiles), blocks = ci_ceil_div(warps, v.query_warps);
+    const int query_warps = (int)ci_ceil_div(warps, blocks), size = SIZES[size_index(t)];
+    const int pitch = size * (int)ci_dtype_size(step->node->tensor.dtype) + 16, rows = 16 * v.tiles * query_warps;
+    const auto operand_bytes = [&](int stages) { return (rows + stages * 2 * CHUNK * v.key_warps) * pitch; };
     p.query_blocks = Divisor::of(blocks);
     p.heads = Divisor::of(t.heads);
     p.query_warps = Divisor::of(query_warps);
-    p.key_warps = variant.key_warps;
+    p.key_warps = v.key_warps;
+    p.stages =
+        device.arch >= 80 && t.keys > CHUNK * v.key_warps && operand_bytes(2) <= ci_min(device.shared_bytes, 113 << 10)
+            ? 2
+            : 1;
+    const int merged_bytes = v.key_warps > 1 ? rows * v.key_warps * 4 * (size + 8) : 0;
     return {dim3((unsigned)(t.batch * t.heads * blocks)), 32 * query_warps * p.key_warps,
-            shared_bytes(SIZES[size_index(t)], (int)ci_dtype_size(step->node->tensor.dtype), query_warps, p.key_warps),
-            0};
+            (int)ci_max(operand_bytes(p.stages), merged_bytes)};
 }
 
 // The busiest multiprocessor's work; where that is little, the rounds' latency shows.
@@ -266,9 +306,14 @@ void propose(ci_step *step) {
     for (const Variant &variant : VARIANTS) {
         const ci_launch_shape shape = arrange(step, p, *(Variant *)step->state = variant);
         const bool split_helps = p.task.keys > p.key_warps / 2 * CHUNK && shape.grid.x <= 8u * device.multiprocessors;
-        if (shape.shared_bytes <= device.shared_bytes && (p.key_warps == 1 || split_helps))
-            ci_offer_variant(step, estimate(step, p, shape), "warps %d split %d", variant.query_warps,
-                             variant.key_warps);
+        if (shape.shared_bytes <= device.shared_bytes && (p.key_warps == 1 || split_helps) &&
+            (variant.tiles == 1 ||
+             (p.task.queries > 16 &&
+              has_room_for_two(SIZES[size_index(p.task)], (int)ci_dtype_size(step->node->tensor.dtype)))))
+            ci_offer_variant(step,
+                             estimate(step, p, shape) *
+                                 (variant.tiles > 1 && shape.grid.x > 2u * device.multiprocessors ? 0.85 : 1),
+                             "%d warps of %d split %d", variant.query_warps, 16 * variant.tiles, variant.key_warps);
     }
 }
 
@@ -276,8 +321,12 @@ cinfer_status run(ci_step *step) {
     Params p = {ci_attention_task_of(step->node)};
     const ci_launch_shape shape = arrange(step, p, *(Variant *)step->state);
     return with_type<half, bfloat, tfloat, split_float>(step->node->precision, [&]<class T>() {
-        return with_index<CI_COUNT(SIZES)>(size_index(p.task),
-                                           [&]<int I>() { return launch(step, attend<T, SIZES[I]>, shape, p); });
+        return with_index<CI_COUNT(SIZES)>(size_index(p.task), [&]<int I>() {
+            constexpr int MOST = has_room_for_two(SIZES[I], sizeof(T)) ? 2 : 1;
+            return launch(step,
+                          ((Variant *)step->state)->tiles > 1 ? attend<T, SIZES[I], MOST> : attend<T, SIZES[I], 1>,
+                          shape, p);
+        });
     });
 }
 

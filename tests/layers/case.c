@@ -121,6 +121,11 @@ static void invent_values(const layer_case *c, const char *name, double low, dou
 
 void invent_input(const layer_case *c, int input, int64_t count, float *values) {
     invent_values(c, c->model->layers[input].name, -2, 2, 0, count, values);
+    for (int64_t i = 0; c->coarse && i < count; i++) {
+        uint16_t stored;
+        ci_from_floats(&stored, CI_BF16, values + i, 1);
+        ci_to_floats(values + i, &stored, CI_BF16, 1);
+    }
     if (case_says(c, "nan") && input == 0)
         values[count / 3] = NAN;
 }

@@ -13,6 +13,7 @@ typedef struct {
     char name[256];
     cJSON *json;
     cinfer_model *model;
+    bool coarse;                                         /* its inputs are exact in bf16 too */
     cinfer_tensor inputs[MAX_PORTS], outputs[MAX_PORTS]; /* formats and the inputs' shapes; no data */
 } layer_case;
 

@@ -175,6 +175,10 @@ static void run_row(const char *table, cJSON *row, const target *targets, int ta
         const target *t = &targets[progress->target];
         if (!runs_on(&e.c, t))
             continue;
+        if (t->options.precision == CI_BFP16) { /* the last target */
+            e.c.coarse = true;
+            e.wanted.values[0] = NULL;
+        }
         begin("%s, %s", e.c.name, t->name);
         const int first_offer = progress->offer;
         progress->offer = INT_MAX - 1; /* a crash in planning moves on to the next target */

@@ -27,6 +27,8 @@ CI_DEVICE void pin(T *&global) {
 // A barrier for `threads` of the block's threads. Number 0 is __syncthreads.
 CI_DEVICE void sync_threads(int number, int threads) { CI_PTX("bar.sync %0, %1;" ::"r"(number), "r"(threads)); }
 
+CI_DEVICE void prefetch_line(const void *global) { CI_PTX("prefetch.global.L2 [%0];" ::"l"(global)); }
+
 // One instruction each, with a relative error near 2^-11 (tanh) or 2^-22.
 CI_DEVICE float fast_tanh(float x) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
@@ -98,10 +100,11 @@ CI_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t 
 CI_DEVICE void copy_async(uint32_t to, const void *from, int bytes = 16) {
     CI_PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
 }
-// The same, unless it isn't `enabled`; there is no branch.
-CI_DEVICE void copy_async_when(bool enabled, uint32_t to, const void *from, int bytes = 16) {
-    CI_PTX("{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}" ::"r"(to),
-           "l"(from), "r"(bytes), "r"((int)enabled));
+// Nothing unless it is `enabled`, and then all 16 bytes or zeros; there is no branch.
+CI_DEVICE void copy_async_when(bool enabled, uint32_t to, const void *from, bool wanted = true) {
+    CI_PTX("{.reg .pred p, skip; setp.ne.u32 p, %3, 0; setp.eq.u32 skip, %2, 0; @p cp.async.cg.shared.global [%0], "
+           "[%1], 16, skip;}" ::"r"(to),
+           "l"(from), "r"((int)wanted), "r"((int)enabled));
 }
 // All 16 bytes, or zeros.
 CI_DEVICE void copy_async_if(uint32_t to, const void *from, bool wanted) {

@@ -160,8 +160,8 @@ bool ci_product_match_shortcut(ci_step *step, ci_product *product, ci_product *s
 
 bool ci_product_match_norm(ci_step *step, ci_product *product) {
     ci_node *norm = product->input.node;
-    if (!ci_node_is(product->head, "dense") || !ci_node_is(norm, "layer_norm") || !ci_sole_reader(norm) ||
-        ci_layer_norm_task_of(norm).rows > 1)
+    if (!ci_node_is(product->head, "dense") || product->head->tensor.dtype == CI_F32 ||
+        !ci_node_is(norm, "layer_norm") || !ci_sole_reader(norm) || ci_layer_norm_task_of(norm).rows > 1)
         return false;
     const ci_pixels input = as_pixels(step, norm->inputs[0], norm, product->in_channels);
     if (!input.node || !ci_cover(step, norm))

@@ -49,9 +49,9 @@ bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *
  * The two are then one longer sum. */
 bool ci_product_match_shortcut(ci_step *step, ci_product *product, ci_product *shortcut);
 
-/* Covers the layer norm that gives a dense layer's input, if nothing else reads it, and takes the norm's input instead.
- * Its weight, bias and centring fold into the filters and `shift`. What is left for the kernel is to divide each
- * pixel's sums by sqrt(variance + eps) of that pixel's input. */
+/* Covers the layer norm that gives a dense layer's input in 16 bits, if nothing else reads it, and takes the norm's
+ * input instead. Its weight, bias and centring fold into the filters and `shift`. What is left for the kernel is to
+ * divide each pixel's sums by sqrt(variance + eps) of that pixel's input. */
 bool ci_product_match_norm(ci_step *step, ci_product *product);
 
 /* For a kernel that reads any strides and element type: covers the copy that would convert the product's input, if

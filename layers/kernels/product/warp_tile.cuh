@@ -45,6 +45,20 @@ struct WarpTile {
             }
     }
 
+    // The finished sums will be divided by these, which what they start from must not feel.
+    template <class PixelOf>
+    __device__ __forceinline__ void offset_spreads(const Output &o, PixelOf pixel_of) {
+        if (!Element<T>::PAIRED || !o.spreads)
+            return;
+#pragma unroll
+        for (int row = 0; row < 2 * MI; row++) {
+            const float spread = o.spreads[max(pixel_of(row), 0)];
+#pragma unroll
+            for (int i = 0; i < 8 * RUNS; i++)
+                at(row, i / 8, i % 8) *= spread;
+        }
+    }
+
     // Calls visit(row) for each even row, with that row and the next moved to rows 0 and 1. The loop stays rolled,
     // which keeps the kernel short.
     template <class Visit>
@@ -67,6 +81,13 @@ struct WarpTile {
 #pragma unroll
             for (int i = 0; i < 16 * RUNS; i++)
                 values[i] = at(i / 8 / RUNS, i / 8 % RUNS, i % 8);
+            if (Element<T>::PAIRED && o.spreads) {
+                const float factors[] = {fast_reciprocal(o.spreads[max(pixels[0], 0)]),
+                                         fast_reciprocal(o.spreads[max(pixels[1], 0)])};
+#pragma unroll
+                for (int i = 0; i < 16 * RUNS; i++)
+                    values[i] *= factors[i / 8 / RUNS];
+            }
             const auto residual = [&](uint32_t *to) {
 #pragma unroll
                 for (int i = 0; i < 2 * RUNS; i++)

@@ -14,14 +14,9 @@ struct ReductionPass {
     void *output;
     ci_dtype output_type;
 
-    // Stores this block's part of a line, as a float or in T, the input's type.
-    template <class T>
+    // Stores this block's part of a line.
     __device__ void store(int64_t offset, float value) const {
-        offset += blockIdx.y * part_stride;
-        if (output_type == CI_F32)
-            ((float *)output)[offset] = value;
-        else
-            ((T *)output)[offset] = (T)value;
+        store_as(output_type, output, offset + blockIdx.y * part_stride, value);
     }
 };
 

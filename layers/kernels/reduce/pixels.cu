@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(THREADS) pixel_reduction(const __grid_constant
 #pragma unroll
     for (int warp = 1; warp < WARPS; warp++)
         total = combine<F>(total, of_warps[warp][own / N].at[own % N]);
-    p.store<T>(image * p.image_strides[1] + (first_channel + own) * p.channel_strides[1], total * p.factor);
+    p.store(image * p.image_strides[1] + (first_channel + own) * p.channel_strides[1], total * p.factor);
 }
 
 template <class T>

@@ -54,9 +54,9 @@ __global__ void __launch_bounds__(MOST_LINE_THREADS) reduction(const __grid_cons
 #pragma unroll
     for (int i = 0; i < M; i++)
         if (i < own.count)
-            p.store<T>(own.offsets[1] + i * across[1], !p.to_result   ? totals[i]
-                                                       : f == CI_MEAN ? totals[i] / p.count
-                                                                      : any_finish(f, totals[i]));
+            p.store(own.offsets[1] + i * across[1], !p.to_result   ? totals[i]
+                                                    : f == CI_MEAN ? totals[i] / p.count
+                                                                   : any_finish(f, totals[i]));
 }
 
 template <class T>

@@ -17,8 +17,8 @@ struct Source {
     int in_h, in_w, pitch, group_pieces;
     int stride_h, stride_w, pad_top, pad_left, kernel_h;
     Divisor kernel_w, dilation_h, dilation_w, tap_pieces;
-    int pieces, last_bytes; // of the whole sum, and in each tap's last piece
-    bool padded;            // some window leaves the image; the filter's sides then add up to at most 32
+    int last_bytes; // in each tap's last piece
+    bool padded;    // some window leaves the image; the filter's sides then add up to less than 32
 };
 
 struct Params {
@@ -28,9 +28,12 @@ struct Params {
     int64_t step_bytes;
     float *partials;           // [block of a sum][pixel][channel, padded to 8], or null
     int group_out, group_rows; // a group's filters, and the room for them in the weights
-    int main_steps, steps, part_steps, ring_bytes;
+    int shortcut_step;         // the first one, or beyond any
+    int steps, part_steps, ring_bytes;
     Schedule schedule;
     Divisor out_w, out_h, columns, groups;
+    bool ragged;     // some source's taps end within a piece
+    bool prefetches; // blocks are few, so the first row of them asks at once for all weights to come into L2
 };
 
 enum Types { PAIRS = 1, WORDS = 2, PLAIN = 4 }; // of 16 bits; floats on tensor cores; floats on plain cores
@@ -44,16 +47,23 @@ struct Tile {
     __host__ __device__ constexpr int stage_bytes() const { return (m + n) * CI_ROW_BYTES; }
     // Without asynchronous copies a step waits in registers, which one stage more would not help.
     __host__ __device__ constexpr int stages_on(int arch) const { return arch < 80 ? 2 : stages; }
-    __host__ __device__ constexpr int blocks_on(int arch) const { return arch < 80 && team_threads() > 128 ? 1 : blocks; }
+    __host__ __device__ constexpr int blocks_on(int arch) const {
+        return arch < 80 && blocks * team_threads() > 256 ? blocks - 1 : blocks;
+    }
     // With this many warps on a multiprocessor, there are no registers to load a slice ahead, and no need.
-    __host__ __device__ constexpr bool is_crowded_on(int arch) const { return blocks_on(arch) * team_threads() >= 512; }
-    __host__ __device__ constexpr bool runs_on(int arch) const { return arch >= 80 || m * n <= 64 * team_threads(); }
+    __host__ __device__ constexpr bool is_crowded_on(int arch) const { return blocks_on(arch) * team_threads() >= 384; }
+    __host__ __device__ constexpr bool runs_on(int arch) const {
+        return arch >= 80 || m * n + 32 * (m + n) <= 152 * team_threads();
+    }
 };
 
 // All fit in 99 KB of shared memory.
 constexpr Tile TILES[] = {
     {128, 128, 2, 2, 1, 3, PAIRS | WORDS, 2},
-    {128, 256, 2, 4, 1, 2, PAIRS, 1},
+    {96, 128, 2, 2, 1, 3, PAIRS, 2},
+    {96, 128, 2, 2, 1, 2, PAIRS, 3},
+    {64, 96, 2, 1, 2, 2, PAIRS, 1},
+    {64, 96, 4, 1, 1, 4, PAIRS, 2},
     {128, 128, 2, 4, 1, 2, PAIRS, 2},
     {256, 64, 4, 2, 1, 2, PAIRS, 2},
     {128, 64, 2, 2, 1, 3, PAIRS | WORDS, 2},

@@ -8,6 +8,7 @@ namespace mma_product {
 template <int BM, int BN, int THREADS>
 struct Fetcher {
     static constexpr int LINES = THREADS / 8, PIXELS = BM / LINES, FILTERS = BN / LINES;
+    static constexpr uint32_t BEYOND = 1u << 31; // a tap that lies in no image
     static_assert(PIXELS <= 8, "a warp locates its pixels in one go");
 
     const Params &q;
@@ -19,7 +20,6 @@ struct Fetcher {
     // The same for this thread's piece of the next step.
     const uint4 *data;
     uint32_t offset, tap;
-    int bytes;
 #if CI_ARCH < 80
     uint4 waiting[PIXELS + FILTERS];
 #endif
@@ -36,7 +36,7 @@ struct Fetcher {
     __device__ __forceinline__ void locate(const Source &s) {
         const int lane = thread % 32;
         uint32_t image = min(first_pixel + thread / 32 * 4 + lane % 4 + lane / 4 * LINES, q.output.pixels - 1),
-                 bits = ~0u;
+                 bits = ~BEYOND;
         const int left = q.out_w.take_remainder(image) * s.stride_w - s.pad_left;
         const int top = q.out_h.take_remainder(image) * s.stride_h - s.pad_top;
         const uint32_t corner = ((image * s.in_h + top) * s.in_w + left) * s.pitch + group * s.group_pieces;
@@ -50,23 +50,38 @@ struct Fetcher {
         }
     }
 
-    __device__ __forceinline__ void aim(const Source &s, int step) {
-        const int piece = 8 * step + thread % 8;
-        uint32_t row = piece;
+    __device__ const Source &source_of(int step) const { return q.sources[step >= q.shortcut_step]; }
+    __device__ int piece_of(int step) const {
+        return 8 * (step >= q.shortcut_step ? step - q.shortcut_step : step) + thread % 8;
+    }
+
+    // It has no branch, so that it can run under a slice's products.
+    __device__ __forceinline__ void aim(int step) {
+        const Source &s = source_of(step);
+        uint32_t row = piece_of(step);
         const uint32_t within = s.tap_pieces.take_remainder(row), column = s.kernel_w.take_remainder(row);
         data = s.data;
         offset = (row * s.dilation_h.value * s.in_w + column * s.dilation_w.value) * s.pitch + within;
-        tap = 1u << row % 32 | 1u << (s.kernel_h + column) % 32;
-        bytes = piece >= s.pieces ? 0 : within + 1 == s.tap_pieces.value ? s.last_bytes : 16;
+        tap = row >= (uint32_t)s.kernel_h ? BEYOND : s.padded ? 1u << row | 1u << (s.kernel_h + column) : 0;
     }
 
-    // Steps come in order, from the one that `locate` was called for.
-    __device__ __forceinline__ void begin(int step) {
-        if (step < q.main_steps || q.steps == q.main_steps)
-            return aim(q.sources[0], step);
-        if (step == q.main_steps)
+    // Before each step is requested.
+    __device__ __forceinline__ void follow(int step) {
+        if (step == q.shortcut_step)
             locate(q.sources[1]);
-        aim(q.sources[1], step - q.main_steps);
+    }
+
+    // Once a step has landed: a tap's last piece may have brought padding, which can hold anything.
+    __device__ __forceinline__ void trim(uint32_t stage, int step) const {
+        if (!q.ragged)
+            return;
+        const Source &s = source_of(step);
+        uint32_t piece = piece_of(step);
+        if (s.tap_pieces.take_remainder(piece) + 1 == s.tap_pieces.value)
+#pragma unroll
+            for (int i = 0; i < PIXELS; i++)
+                at_address<uint4>(pixel_place(stage, i)) =
+                    first_bytes(at_address<uint4>(pixel_place(stage, i)), s.last_bytes);
     }
 
     __device__ uint32_t pixel_place(uint32_t stage, int i) const {
@@ -80,7 +95,7 @@ struct Fetcher {
     __device__ __forceinline__ void request_pixels(uint32_t stage, bool wanted, int first = 0, int end = PIXELS) {
 #pragma unroll
         for (int i = first; i < end; i++)
-            copy_async_when(wanted, pixel_place(stage, i), data + (corners[i] + offset), ~inside[i] & tap ? 0 : bytes);
+            copy_async_when(wanted, pixel_place(stage, i), data + (corners[i] + offset), !(~inside[i] & tap));
     }
     __device__ __forceinline__ void request_filters(uint32_t stage, bool wanted) {
 #pragma unroll
@@ -97,7 +112,7 @@ struct Fetcher {
     __device__ __forceinline__ void request_pixels(uint32_t, bool wanted, int first = 0, int end = PIXELS) {
 #pragma unroll
         for (int i = first; i < end; i++)
-            waiting[i] = wanted && bytes && !(~inside[i] & tap) ? __ldg(data + (corners[i] + offset)) : uint4{};
+            waiting[i] = wanted && !(~inside[i] & tap) ? __ldg(data + (corners[i] + offset)) : uint4{};
     }
     __device__ __forceinline__ void request_filters(uint32_t, bool wanted) {
 #pragma unroll
@@ -109,11 +124,6 @@ struct Fetcher {
     __device__ __forceinline__ void land(uint32_t stage, bool wanted) {
         if (!wanted)
             return;
-        if (bytes < 16) {
-#pragma unroll
-            for (int i = 0; i < PIXELS; i++)
-                waiting[i] = first_bytes(waiting[i], bytes);
-        }
 #pragma unroll
         for (int i = 0; i < PIXELS + FILTERS; i++)
             at_address<uint4>(i < PIXELS ? pixel_place(stage, i) : filter_place(stage, i - PIXELS)) = waiting[i];

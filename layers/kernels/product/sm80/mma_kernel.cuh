@@ -69,20 +69,27 @@ CI_DEVICE void compute(const Params &q) {
         fetcher.request_filters(ring + step * STAGE_BYTES, step < steps);
     WarpTile<T, MI, NI> results;
     results.start(q.output, channel, part == 0);
-    fetcher.locate(q.sources[first_step > q.main_steps && q.steps > q.main_steps]);
+    for (int i = thread; q.prefetches && first_pixel == 0 && i < (steps - STAGES + 1) * TILE.n; i += THREADS)
+        prefetch_line(fetcher.weights - 16 * thread + i / TILE.n * q.step_bytes + i % TILE.n * CI_ROW_BYTES);
+    fetcher.locate(fetcher.source_of(first_step));
     wait_for_inputs();
     release_next_kernel();
 
     // Their pixels, and the residual.
 #pragma unroll
     for (int step = 0; step < STAGES - 1; step++) {
-        fetcher.begin(first_step + step);
+        fetcher.follow(first_step + step);
+        fetcher.aim(first_step + step);
         fetcher.request_pixels(ring + step * STAGE_BYTES, step < steps);
         copy_commit();
     }
-    if (part == 0)
+    fetcher.aim(first_step + STAGES - 1);
+    if (part == 0) {
         results.add_residual(q.output, channel, end, pixel_of);
+        results.offset_spreads(q.output, pixel_of);
+    }
     fetcher.template land<STAGES - 2>(ring, steps > 0);
+    fetcher.trim(ring, first_step);
     meet();
 
     // Multiply. A slice's operands load under the products of the one before. So by a step's last slice every warp has
@@ -100,7 +107,7 @@ CI_DEVICE void compute(const Params &q) {
     for (int step = 0; step < steps; step++) {
         constexpr int PIXELS = decltype(fetcher)::PIXELS, FIRST_PIXELS = STAGES > 2 ? PIXELS / 2 : PIXELS;
         const bool more = step + STAGES - 1 < steps;
-        fetcher.begin(first_step + step + STAGES - 1);
+        fetcher.follow(first_step + step + STAGES - 1);
 #pragma unroll
         for (int slice = 0; slice < SLICES; slice++) {
             if (!AHEAD)
@@ -108,6 +115,8 @@ CI_DEVICE void compute(const Params &q) {
             if (slice == SLICES - 1) {
                 copy_commit();
                 fetcher.template land<STAGES - 2>(filling, more);
+                if (step + 1 < steps)
+                    fetcher.trim(after(reading), first_step + step + 1);
                 meet();
                 filling = reading;
                 reading = after(reading);
@@ -120,6 +129,8 @@ CI_DEVICE void compute(const Params &q) {
                 fetcher.request_pixels(filling, more, FIRST_PIXELS, PIXELS);
             if (slice == (STAGES > 2 ? 2 : 0))
                 fetcher.request_filters(filling, more);
+            if (slice == 2)
+                fetcher.aim(first_step + step + STAGES);
             fragments[slice % 2].multiply(results.sums);
         }
     }

@@ -1,5 +1,6 @@
 // The host side of mma.cuh.
 #include "kernels/product/any/patches.cuh"
+#include "kernels/product/any/spreads.cuh"
 #include "kernels/product/sm80/mma.cuh"
 
 using namespace mma_product;
@@ -36,7 +37,7 @@ bool is_padded(const ci_product &p) {
 bool suits(const ci_product &p) {
     const int group_in = p.in_channels / p.groups, group_out = p.out_channels / p.groups;
     return (p.groups == 1 || (group_in % lanes_of(p) == 0 && group_out % 8 == 0)) &&
-           (!is_padded(p) || p.kernel_h + p.kernel_w <= 32) &&
+           (!is_padded(p) || p.kernel_h + p.kernel_w < 32) &&
            (double)group_in * p.kernel_h * p.kernel_w < CI_MAX_PIXELS && p.out_channels < 1 << 22 &&
            (double)p.batch * p.in_h * p.in_w * (double)p.input.pitch / lanes_of(p) < INT32_MAX;
 }
@@ -57,7 +58,6 @@ Source source_of(const ci_product &p, const void *data) {
             Divisor::of(p.dilation_h),
             Divisor::of(p.dilation_w),
             Divisor::of(tap_pieces),
-            tap_pieces * p.kernel_h * p.kernel_w,
             ((group_in - 1) % lanes + 1) * 16 / lanes,
             is_padded(p)};
 }
@@ -92,7 +92,7 @@ double estimate(ci_step *step, const State &s, const Variant &v) {
     const int group_out = s.main.out_channels / s.main.groups, parts = tile.teams * v.splits;
     const Types type = v.plain ? PLAIN : step->node->tensor.dtype == CI_F32 ? WORDS : PAIRS;
     if (!(tile.types & type) || !tile.runs_on(device.arch) || l.shape.shared_bytes > device.shared_bytes ||
-        l.tiles > INT32_MAX || (tile.n > 32 && tile.n >= 2 * group_out) ||
+        l.tiles > INT32_MAX || (s.main.norm && v.splits > 1) || (tile.n > 32 && tile.n >= 2 * group_out) ||
         (tile.teams == 1 && tile.m >= 2 * ci_max(ci_product_pixels(&s.main), 64)) ||
         (parts > 1 && (parts > steps_of(s) || l.tiles * v.splits > 8 * device.multiprocessors)))
         return INFINITY;
@@ -100,7 +100,8 @@ double estimate(ci_step *step, const State &s, const Variant &v) {
                                  : device.rates.mma_flops / (type == PAIRS          ? 1
                                                              : precision == CI_TF32 ? 2
                                                                                     : 6);
-    const int by_registers = tile.blocks_on(device.arch) * (tile.m * tile.n <= 32 * tile.team_threads() && !v.plain ? 2 : 1);
+    const int by_registers =
+        tile.blocks_on(device.arch) * (tile.m * tile.n <= 32 * tile.team_threads() && !v.plain ? 2 : 1);
     const int warp_rows = tile.m * tile.warps_across + tile.n * tile.warps_down; // that the warps read in a step
     double *work = describe_tile(step, s.main, tile.m, tile.n, flops);
     work[CI_WORK_MATH] *= tile.teams, work[CI_WORK_LOADS] *= tile.teams;
@@ -109,7 +110,8 @@ double estimate(ci_step *step, const State &s, const Variant &v) {
     work[CI_WORK_RESIDENT] = (double)ci_min(device.multiprocessor_shared_bytes / l.shape.shared_bytes, by_registers);
     work[CI_WORK_STEPS] = l.part_steps, work[CI_WORK_STAGES] = tile.stages_on(device.arch),
     work[CI_WORK_SPLITS] = v.splits;
-    work[CI_WORK_OTHER_TIME] = s.patches.cost(step) + (double)l.partial_bytes / device.rates.bytes;
+    work[CI_WORK_OTHER_TIME] =
+        s.patches.cost(step) + spread_cost(step, s.main) + (double)l.partial_bytes / device.rates.bytes;
     return ci_estimate(&ci_mma_cost, work);
 }
 
@@ -129,7 +131,7 @@ void offer_best(ci_step *step, State &s) {
             }
         }
     // Where Hopper's kernels compete, these seldom win. One variant on plain cores keeps that kernel under test.
-    const int count = device.hopper && step->node->precision != CI_FP32 ? 3 : 10;
+    const int count = device.hopper && step->node->precision != CI_FP32 ? 3 : 12;
     bool had_plain = step->node->precision != CI_FP32;
     for (int i = 0; i < count + !had_plain; i++) {
         Variant *best = nullptr;
@@ -139,8 +141,9 @@ void offer_best(ci_step *step, State &s) {
         if (!best)
             return;
         const Tile &tile = TILES[(s.variant = *best).tile];
-        step->scratch_bytes = ci_round_up(s.patches.bytes(), 256) + Layout(step, s, *best).partial_bytes;
-        ci_offer_variant(step, estimate(step, s, *best), "%dx%d warps %d split %dx%d%s", tile.m, tile.n,
+        step->scratch_bytes =
+            ci_round_up(s.patches.bytes() + spread_bytes(s.main), 256) + Layout(step, s, *best).partial_bytes;
+        ci_offer_variant(step, estimate(step, s, *best), "%dx%dx%d warps %d split %dx%d%s", tile.m, tile.n, tile.stages,
                          tile.team_threads() / 32, tile.teams, best->splits, best->plain ? " plain" : "");
         had_plain |= best->plain;
         best->cost = INFINITY;
@@ -156,7 +159,9 @@ void propose(ci_step *step) {
     if (!suits(s.main))
         return;
     offer_best(step, s);
-    if (!s.patches.source && ci_product_match_shortcut(step, &s.main, &s.shortcut) && suits(s.shortcut))
+    if (!s.patches.source && ci_product_match_shortcut(step, &s.main, &s.shortcut)
+            ? suits(s.shortcut)
+            : ci_product_match_norm(step, &s.main) && suits(s.main))
         offer_best(step, s);
 }
 
@@ -171,7 +176,7 @@ cinfer_status prepare(ci_step *step) {
                                             : nullptr,
                 .group_out = p.out_channels / p.groups,
                 .group_rows = ci_padded_filters(&p),
-                .main_steps = ci_product_steps(&p, lanes_of(p)),
+                .shortcut_step = s.shortcut.head ? ci_product_steps(&p, lanes_of(p)) : INT32_MAX,
                 .steps = steps_of(s),
                 .part_steps = l.part_steps,
                 .ring_bytes = l.ring_bytes,
@@ -180,6 +185,9 @@ cinfer_status prepare(ci_step *step) {
                 .out_h = Divisor::of(p.out_h),
                 .columns = Divisor::of(ci_ceil_div(p.out_channels / p.groups, TILES[s.variant.tile].n)),
                 .groups = Divisor::of(p.groups)};
+    s.params.ragged = p.in_channels % lanes_of(p) || (s.shortcut.head && s.shortcut.in_channels % lanes_of(p));
+    s.params.output.spreads = spreads_of(step, p);
+    s.params.prefetches = l.tiles * s.variant.splits <= 2 * step->context->device.multiprocessors;
     if (s.shortcut.head)
         s.params.sources[1] = source_of(s.shortcut, ci_pixels_data(s.shortcut.input));
     const ci_step_packing packing = {s.patches.source ? &s.patches.p : &p, &s.shortcut,
@@ -194,6 +202,7 @@ cinfer_status run(ci_step *step) {
         return enqueue<T>(step, s.variant.tile, Layout(step, s, s.variant).shape, s.params);
     };
     CI_TRY(s.patches.gather(step));
+    CI_TRY(measure_spreads(step, s.main));
     return s.variant.plain ? with_type<float>(step->node->tensor.dtype, enqueue_as)
                            : with_type<half, bfloat, tfloat, split_float>(step->node->precision, enqueue_as);
 }

@@ -1,5 +1,6 @@
 // Hopper's kernel for large products: one persistent block on each multiprocessor. Its first warpgroup moves data, and
 // the other two take tiles in turn, so that one's epilogue runs under the other's wgmma.
+#include "kernels/product/any/spreads.cuh"
 #include "kernels/product/sm90/slots.cuh"
 
 namespace {
@@ -10,6 +11,8 @@ struct Params {
     Schedule schedule;
     Divisor columns; // of tiles; they vary fastest, so that tiles which read the same pixels run together
     int stages, slots;
+    const float *spreads; // or null
+    int last_pixel;
 };
 
 // After these come the stages, each a tile's pixels and then its weights, and then each consumer's slots.
@@ -104,14 +107,19 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
             ring.release(previous);
 
             // Finish.
-            const int channel = corner(turn).x;
+            const int2 at = corner(turn);
 #pragma unroll
             for (int i = 0; i < MI; i++) {
                 pin_all(sums[i]);
+                float factors[2] = {1, 1};
+                for (int row = 0; Element<T>::PAIRED && p.spreads && row < 2; row++)
+                    factors[row] = fast_reciprocal(
+                        p.spreads[min(at.y + 64 * i + warp % 4 * 16 + lane / 4 + 8 * row, p.last_pixel)]);
                 uint32_t words[16];
 #pragma unroll
                 for (int j = 0; j < NI; j++)
-                    slots.finish<T>(p.output, channel + SLOT_CHANNELS * j, sums[i] + SLOT_CHANNELS / 2 * j, words);
+                    slots.finish<T>(p.output, at.x + SLOT_CHANNELS * j, sums[i] + SLOT_CHANNELS / 2 * j, words,
+                                    factors[0], factors[1]);
             }
         }
     }
@@ -147,7 +155,7 @@ void offer_tiles(ci_step *step, State &s) {
             double *work = describe_tile(step, c, tile.m, tile.n, device.rates.flops[c.head->precision]);
             work[CI_WORK_BLOCKS] = (double)tiles / device.multiprocessors;
             work[CI_WORK_STEPS] = s.sum.steps(), work[CI_WORK_STAGES] = s.params.stages;
-            work[CI_WORK_OWN] = slots, work[CI_WORK_OTHER_TIME] = s.sum.patches.cost(step);
+            work[CI_WORK_OWN] = slots, work[CI_WORK_OTHER_TIME] = s.sum.patches.cost(step) + spread_cost(step, c);
             if (s.params.stages >= 2)
                 ci_offer_variant(step, ci_estimate(&ci_throughput_cost, work), "%dx%d slots %d", tile.m, tile.n, slots);
         }
@@ -159,8 +167,10 @@ void propose(ci_step *step) {
     if (!s.sum.match(step, step->node))
         return;
     offer_tiles(step, s);
-    if (s.sum.match_shortcut(step))
+    if (s.sum.main.residual.node ? s.sum.match_shortcut(step) : ci_product_match_norm(step, &s.sum.main)) {
+        step->scratch_bytes = spread_bytes(s.sum.main);
         offer_tiles(step, s);
+    }
 }
 
 cinfer_status prepare(ci_step *step) {
@@ -168,6 +178,7 @@ cinfer_status prepare(ci_step *step) {
     const Tile &tile = TILES[s.tile];
     s.params.schedule = Schedule::of(step, tile_count(s.sum.main, tile));
     s.params.columns = Divisor::of(ci_ceil_div(s.sum.main.out_channels, tile.n));
+    s.params.spreads = spreads_of(step, s.sum.main), s.params.last_pixel = (int)ci_product_pixels(&s.sum.main) - 1;
     CI_TRY(s.params.output.prepare(s.sum.main));
     return s.params.operands.prepare(step, s.sum, tile.m, false, &s.params.output.shift);
 }
@@ -177,6 +188,7 @@ cinfer_status run(ci_step *step) {
     const ci_launch_shape shape = {s.params.schedule.persistent_grid(step), PERSISTENT_THREADS,
                                    step->context->device.shared_bytes};
     CI_TRY(s.sum.patches.gather(step));
+    CI_TRY(measure_spreads(step, s.sum.main));
     return with_wgmma_type(step, [&]<class T>() {
         return with_index<CI_COUNT(TILES)>(
             s.tile, [&]<int I>() { return launch(step, multiply<T, TILES[I].m, TILES[I].n>, shape, s.params); });

@@ -83,16 +83,19 @@ struct Slots {
     }
 
     // Finishes a slot's channels from `channel` on, whose sums start at `sums`. The results also come back in `words`:
-    // in 16 bits, four registers for each 16 channels, as wgmma takes its first operand.
+    // in 16 bits, four registers for each 16 channels, as wgmma takes its first operand. The last two scale the lane's
+    // rows.
     template <class T>
-    __device__ __forceinline__ void finish(const MappedOutput &to, int channel, float *sums, uint32_t (&words)[16]) {
+    __device__ __forceinline__ void finish(const MappedOutput &to, int channel, float *sums, uint32_t (&words)[16],
+                                           float upper = 1, float lower = 1) {
         constexpr int N = Element<T>::STEP_CHANNELS / 2;
         const int lane = threadIdx.x % 32;
         float(&values)[N] = *(float(*)[N])sums; // in place, for want of registers
 #pragma unroll
         for (int i = 0; i < N; i += 4) {
             const float2 shift = __ldg((const float2 *)(to.shift + channel + 2 * i) + lane % 4);
-            values[i] += shift.x, values[i + 1] += shift.y, values[i + 2] += shift.x, values[i + 3] += shift.y;
+            values[i] = values[i] * upper + shift.x, values[i + 1] = values[i + 1] * upper + shift.y;
+            values[i + 2] = values[i + 2] * lower + shift.x, values[i + 3] = values[i + 3] * lower + shift.y;
         }
         const uint32_t rows = memory + ring.index * SLOT_BYTES + threadIdx.x % 128 / 32 * 16 * ROW_BYTES;
         ring.await();

@@ -21,6 +21,8 @@ void pin(T &) {}
 
 void sync_threads(int number, int threads, Site site = {});
 
+inline void prefetch_line(const void *) {}
+
 inline float fast_tanh(float x) { return tanhf(x); }
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
@@ -42,9 +44,9 @@ void copy_async(uint32_t to, const void *from, int bytes = 16, Site site = {});
 inline void copy_async_if(uint32_t to, const void *from, bool wanted, Site site = {}) {
     copy_async(to, from, wanted ? 16 : 0, site);
 }
-inline void copy_async_when(bool enabled, uint32_t to, const void *from, int bytes = 16, Site site = {}) {
+inline void copy_async_when(bool enabled, uint32_t to, const void *from, bool wanted = true, Site site = {}) {
     if (enabled)
-        copy_async(to, from, bytes, site);
+        copy_async(to, from, wanted ? 16 : 0, site);
 }
 void copy_commit();
 template <int PENDING>
