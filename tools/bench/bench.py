@@ -1,116 +1,190 @@
-"""Times cinfer and PyTorch in fp16 on the GPU, with the same weights, inputs and clock, and checks that they agree.
+"""Times cinfer and PyTorch on the GPU, with the same weights, inputs and clock, and checks that they agree.
 
-Times are medians in milliseconds. The exit status is 1 if a contender fails or disagrees with PyTorch's fp32 result.
+Times are medians in milliseconds. The exit status is 1 if a contender fails or disagrees with PyTorch in a wider type.
 Models are exported and compiled in parallel, while one process at a time chooses kernels and is timed.
 """
 
 import argparse
 import json
 import os
+import shutil
+import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import libraries
 import models
 import numpy as np
 import report
 import torch
-from measure import Measurement, Reference, measure_compiled, measure_others
-from rows import OURS, PEERS, ROWS, STANDARD_SIZE, TARGETS, Row
+from measure import TUNING_CACHE, Findings, Measurement, measure_ours, measure_peers
+from rows import CASES, OURS, PEERS, Row, choose_rows
 
-FP16_TOLERANCE = 5e-3
+FP16_TOLERANCE, FP32_TOLERANCE = 5e-3, 1e-4
 
 
-def relative_error(output: np.ndarray, exact: np.ndarray) -> float | None:
+def relative_error(output: Any, exact: Any) -> float | None:
     """The worst image's relative L2 error, or None if the output isn't finite."""
+    output, exact = (np.reshape(values, (len(values), -1)).astype(np.float64) for values in (output, exact))
     error = (np.linalg.norm(output - exact, axis=1) / np.linalg.norm(exact, axis=1)).max()
     return float(error) if np.isfinite(error) else None
 
 
-def summarise(row: Row, reference: Reference, measurements: dict[str, Measurement]) -> report.Result:
-    timed = {name: measured for name, measured in measurements.items() if not measured.failure}
+def summarise(row: Row, findings: Findings) -> report.Result:
+    timed = {name: measured for name, measured in findings.columns.items() if not measured.failure}
+    outputs = {} if findings.exact is None else {name: measured.output for name, measured in timed.items()}
+    own_error = None if findings.exact is None else relative_error(findings.own, findings.exact)
+    twice = 2 * (own_error or 0)
     return {
         **row._asdict(),
         "title": row.title,
-        "target": TARGETS.get(row),
         "ms": {name: measured.ms for name, measured in timed.items()},
         "prepare_s": {name: measured.prepare_s for name, measured in timed.items()},
-        "error": {name: relative_error(measured.output, reference.fp32) for name, measured in timed.items()},
-        "tolerance": max(FP16_TOLERANCE, 2 * (relative_error(reference.fp16, reference.fp32) or 0)),
-        "failures": {name: measured.failure for name, measured in measurements.items() if measured.failure},
+        "error": {name: relative_error(output, findings.exact) for name, output in outputs.items()},
+        "pytorch_error": own_error,
+        "tolerance": {"fp16": max(FP16_TOLERANCE, twice), "fp32": FP32_TOLERANCE}.get(row.precision, twice),
+        "failures": {name: measured.failure for name, measured in findings.columns.items() if measured.failure},
+        "steps": {name: measured.steps for name, measured in timed.items() if measured.steps},
     }
 
 
-def run_rows(folder: Path, rows: list[Row], columns: Collection[str]) -> Iterator[report.Result]:
-    """Yields each row once it is complete."""
-    with models.workers() as pool:
-        for saving in [pool.submit(models.save_module, folder, name) for name in {row.model for row in rows}]:
-            saving.result()
+class Timer:
+    """Measures one build of cinfer, in a process that is replaced after a failure: a CUDA error may outlast it."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self.start = partial(models.workers, 1, environment)
+        self.process = self.start()
+        self.queue = ThreadPoolExecutor(1)
+
+    def measure(self, *arguments: Any) -> Findings:
+        sound = False
+        try:
+            findings = self.process.submit(measure_ours, *arguments).result()
+            sound = not any(measured.failure for measured in findings.columns.values())
+            return findings
+        finally:
+            if not sound:
+                self.process.shutdown()
+                self.process = self.start()
+
+
+def after(first: Future[Any], job: Callable[..., Any], *arguments: Any) -> Any:
+    first.result()
+    return job(*arguments)
+
+
+def run_rows(
+    folder: Path, rows: list[Row], environments: dict[str, dict[str, str]], options: argparse.Namespace
+) -> Iterator[tuple[report.Result, bool]]:
+    """Yields a row's result whenever it grows, and whether it is then complete."""
+    timers = {case: Timer(environment) for case, environment in environments.items()}
+    jobs: dict[Future[Findings], tuple[Row, str]] = {}
+    # Exports have workers of their own, so that none waits behind a compilation. The threads only wait.
+    with models.workers() as exporters, models.workers() as compilers, ThreadPoolExecutor(2 * len(rows)) as threads:
+        sizes = {row.model: row.size for row in reversed(rows)}
+        saved = {name: exporters.submit(models.save_module, folder, name, size) for name, size in sizes.items()}
+
+        def once_saved(name: str, pool: Executor, *job: Any) -> Future[Any]:
+            return threads.submit(after, saved[name], lambda: pool.submit(*job).result())
+
         shapes = dict.fromkeys((row.model, row.size) for row in rows)
-        exports = {shape: pool.submit(models.export_saved, folder, *shape) for shape in shapes}
-        compiling = {row: pool.submit(measure_compiled, folder, row) for row in rows if "compiled" in columns}
-        waiting: dict[Row, tuple[Reference, dict[str, Measurement]]] = {}
-
-        def finish(row: Row, job: Future[Measurement] | None) -> report.Result:
-            reference, measurements = waiting.pop(row)
-            return summarise(row, reference, measurements | ({"compiled": job.result()} if job else {}))
-
-        timer = models.workers(1)
+        exported = {shape: once_saved(shape[0], exporters, models.export_saved, folder, *shape) for shape in shapes}
         for row in rows:
-            exports[row.model, row.size].result()
-            waiting[row] = timer.submit(measure_others, folder, row, columns).result()
-            if any(measured.failure for measured in waiting[row][1].values()):
-                timer.shutdown()  # a CUDA error may last as long as the process
-                timer = models.workers(1)
-            for ready in [r for r in waiting if r not in compiling or compiling[r].done()]:
-                yield finish(ready, compiling.get(ready))
-        timer.shutdown()
-        for row in list(waiting):
-            yield finish(row, compiling[row])
+            case, timer = CASES[row.case], timers[row.case]
+            ours, theirs = ([c for c in side if c in (options.columns or case.columns)] for side in (OURS, PEERS))
+            arguments = (folder, row, ours, case.native_only or options.native_only, options.profile)
+            jobs[timer.queue.submit(after, exported[row.model, row.size], timer.measure, *arguments)] = row, "cinfer"
+            if theirs and not options.no_peers:
+                jobs[once_saved(row.model, compilers, measure_peers, folder, row, theirs)] = row, "PyTorch"
+
+        found, skipped = {row: Findings() for row in rows}, set()
+        for job in as_completed(jobs):
+            row, side = jobs.pop(job)
+            if isinstance(missing := saved[row.model].exception(), ImportError):
+                if row.model not in skipped:
+                    print(f"{row.model} is skipped: {missing}", file=sys.stderr)
+                skipped.add(row.model)
+                continue
+            error = job.exception()
+            part = Findings({side: Measurement.failed(error)}) if error else job.result()
+            found[row].columns |= part.columns
+            if part.exact is not None:
+                found[row].exact, found[row].own = part.exact, part.own
+            yield summarise(row, found[row]), all(row != other for other, _ in jobs.values())
+    for timer in timers.values():
+        timer.process.shutdown()
 
 
-def choose_rows(names: list[str] | None, batches: list[int] | None, size: int | None) -> list[Row]:
-    if names and batches:
-        return [Row(name, batch, size or STANDARD_SIZE) for name in names for batch in batches]
-    rows = [row for row in ROWS if row.batch in (batches or [row.batch]) and row.model in (names or [row.model])]
-    rows += [Row(name, batch) for name in names or [] if all(r.model != name for r in ROWS) for batch in (1, 32, 256)]
-    return list(dict.fromkeys(row._replace(size=size or row.size) for row in rows))
+def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    group = parser.add_argument_group("cases, which may be combined")
+    for name, case in CASES.items():
+        if case.architecture:
+            summary = f"{case.summary}: the libcinfer.so in BUILD, or else one that is built in build-{name}/"
+            group.add_argument(f"--{name}", nargs="?", type=Path, default=False, metavar="BUILD", help=summary)
+        else:
+            group.add_argument(f"--{name}", action="store_true", help=case.summary)
+    parser.add_argument("--models", nargs="+", metavar="NAME", help="the cases' models, or others: see builders.py")
+    parser.add_argument("--batches", nargs="+", type=int, metavar="N")
+    parser.add_argument("--size", type=int, help="the images' height and width")
+    parser.add_argument("--columns", nargs="+", choices=PEERS + OURS, help="in place of each case's own")
+    parser.add_argument("--no-peers", action="store_true", help="only cinfer's times and errors")
+    parser.add_argument("--native-only", action="store_true", help="tune without cuDNN and cuBLASLt")
+    parser.add_argument("--profile", action="store_true", help="add the time of each of cinfer's steps to the JSON")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keeps the exported models between runs")
+    parser.add_argument("--json", type=Path, metavar="OUT.json", help="rewritten after each measurement")
+    parser.add_argument("--chart", type=Path, metavar="OUT.svg")
+    return parser, parser.parse_args()
+
+
+def environment_of(name: str, options: argparse.Namespace) -> dict[str, str]:
+    case = CASES[name]
+    if not case.architecture:
+        return {"CINFER_LIBRARY": str(Path(os.environ["CINFER_LIBRARY"]).resolve(strict=True))}
+    library = libraries.ptx_library(case.architecture, getattr(options, name))
+    return {"CINFER_LIBRARY": str(library), "CINFER_SHARED_KB": str(case.shared_kb)}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", metavar="NAME", help="torchvision's names")
-    parser.add_argument("--batches", nargs="+", type=int, metavar="N")
-    parser.add_argument("--size", type=int, help="the images' height and width")
-    parser.add_argument("--columns", nargs="+", choices=PEERS + OURS, default=PEERS + OURS)
-    parser.add_argument("--json", type=Path, metavar="OUT.json", help="rewritten after each row")
-    parser.add_argument("--chart", type=Path, metavar="OUT.svg")
-    arguments = parser.parse_args()
-    rows = choose_rows(arguments.models, arguments.batches, arguments.size)
+    parser, options = parse_arguments()
+    cases = [name for name in CASES if getattr(options, name) is not False] or ["fp16"]
+    rows = [row for case in cases for row in choose_rows(case, options.models, options.batches, options.size)]
     if not rows:
         parser.error("no row has such a batch size: name the models too")
     if not torch.cuda.is_available():
         parser.exit(1, "PyTorch finds no GPU; cpu.py is the benchmark for the CPU\n")
+    try:
+        environments = {case: environment_of(case, options) for case in cases}
+    except (OSError, subprocess.CalledProcessError) as error:
+        parser.exit(1, f"there is no library to measure: {error}\n")
+    os.environ["CINFER_LIBRARY"] = environments[cases[0]]["CINFER_LIBRARY"]  # any build serves the exporter
 
-    results: list[report.Result] = []
+    results: dict[Row, report.Result] = {}
     versions = {"cinfer": models.cinfer.__version__, "torch": torch.__version__, "cuda": torch.version.cuda}
-    run = {"gpu": torch.cuda.get_device_name(), **versions, "cudnn": torch.backends.cudnn.version(), "rows": results}
-    print(", ".join(f"{key} {value}" for key, value in run.items() if key != "rows"), report.header(), sep="\n")
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["XDG_CACHE_HOME"] = folder  # tuning starts from nothing
-        for result in run_rows(Path(folder), rows, arguments.columns):
-            print(report.line(result), flush=True)
-            for name, failure in result["failures"].items():
-                print(f"{name}: {failure}", file=sys.stderr)
-            results.append(result)
-            results.sort(key=lambda r: rows.index(Row(r["model"], r["batch"], r["size"])))
-            if arguments.json:
-                arguments.json.write_text(json.dumps(run, indent=1) + "\n")
-    if arguments.chart:
-        report.draw(run, arguments.chart)
-    return int(any(map(report.faults, results)))
+    run: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), **versions, "cudnn": torch.backends.cudnn.version()}
+    print(", ".join(f"{key} {value}" for key, value in run.items()), report.header(), sep="\n", flush=True)
+    run["rows"] = []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (options.keep or Path(temporary)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(folder / TUNING_CACHE, ignore_errors=True)
+        for result, complete in run_rows(folder, rows, environments, options):
+            results[Row(*(result[key] for key in Row._fields))] = result
+            run["rows"] = [results[row] for row in rows if row in results]
+            if options.json:
+                options.json.write_text(json.dumps(run, indent=None if options.profile else 1) + "\n")
+            if complete:
+                print(report.line(result, run["rows"]), flush=True)
+                for name, failure in result["failures"].items():
+                    print(f"{name}: {failure}", file=sys.stderr)
+    if options.chart:
+        report.draw(run, options.chart)
+    return int(any(map(report.faults, results.values())))
 
 
 if __name__ == "__main__":

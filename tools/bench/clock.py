@@ -15,9 +15,10 @@ HEAD_START_CYCLES = 500_000
 
 
 @contextmanager
-def gpu_turn(folder: Path) -> Iterator[None]:
+def gpu_turn(folder: Path, shared: bool = False) -> Iterator[None]:
+    """Work that is not timed, such as loading weights, can share its turn."""
     with (folder / "gpu.lock").open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield
 
 

@@ -84,7 +84,7 @@ def compare(stem: Path, threads: int, seconds: float, infer: Path) -> bool:
     ours, theirs = median_round(lambda: net(x), lambda: session.run(None, {"input": x}), seconds)
 
     passed = ours <= MOST_TIME_RATIO * theirs and peak < bound and error < MOST_ERROR
-    cells = f"{ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} | {peak:.0f} | {bound:.0f} | {error:.0e}"
+    cells = f"{ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} | {peak:.0f} | {error:.0e}"
     print(f"| {stem.name} | {threads} | {cells} |{'' if passed else ' MISSED'}", flush=True)
     return passed
 
@@ -100,8 +100,8 @@ def main() -> int:
 
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{processor[1] if processor else 'Unnamed processor'}; ONNX Runtime {onnxruntime.__version__}\n")
-    print("| Model | Threads | cinfer, ms | ONNX Runtime, ms | Ratio | Peak memory, MB | Bound, MB | Difference |")
-    print("|---|" + "---:|" * 7)
+    print("| Model | Threads | cinfer, ms | ONNX Runtime, ms | Ratio | Peak memory, MB | Difference |")
+    print("|---|" + "---:|" * 6)
     passed = True
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.keep or Path(temporary)

@@ -1,4 +1,4 @@
-"""Exports torchvision models with random weights into a folder, for `infer bench` and `infer profile`."""
+"""Exports models with random weights into a folder, for `infer bench` and `infer profile`."""
 
 import argparse
 import multiprocessing
@@ -6,12 +6,14 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import builders
 import torch
-from rows import ROWS, STANDARD_SIZE
+from libraries import ROOT
+from rows import CLASSIFIERS, STANDARD_SIZE
 
 # The checkout's package and library, and the random models that its tests use.
-ROOT = Path(__file__).resolve().parents[2]
 sys.path[1:1] = [str(ROOT / "tools/python"), str(ROOT / "tests/python")]
 os.environ.setdefault("CINFER_LIBRARY", str(ROOT / "build/libcinfer.so"))
 
@@ -20,24 +22,38 @@ import zoo  # noqa: E402
 import cinfer  # noqa: E402
 
 
-def workers(count: int | None = None) -> ProcessPoolExecutor:
+def _start_worker(environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+
+
+def workers(count: int | None = None, environment: dict[str, str] | None = None) -> ProcessPoolExecutor:
     """Processes of one thread each, by default on all cores but one. PyTorch is imported once for all of them."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torchvision"])
     count = count or max(len(os.sched_getaffinity(0)) - 1, 1)
-    return ProcessPoolExecutor(count, context, initializer=torch.set_num_threads, initargs=(1,))
+    return ProcessPoolExecutor(count, context, initializer=_start_worker, initargs=(environment or {},))
 
 
 def model_file(folder: Path, name: str, size: int) -> Path:
     return folder / (f"{name}.json" if size == STANDARD_SIZE else f"{name}_{size}.json")
 
 
-def save_module(folder: Path, name: str) -> None:
-    torch.save(zoo.build(name, STANDARD_SIZE), folder / f"{name}.pt")
+def build(name: str, size: int) -> Any:
+    """The model with random weights. It is the same in every process."""
+    if builders.is_classifier(name):
+        return zoo.build(name, STANDARD_SIZE)
+    return zoo.randomise(builders.build(name), zoo.images(4 if size < 400 else 2, size, seed=0))
+
+
+def save_module(folder: Path, name: str, size: int) -> None:
+    if not (path := folder / f"{name}.pt").exists():
+        torch.save(build(name, size), draft := folder / f"{name}.part")
+        draft.replace(path)
 
 
 def load_module(folder: Path, name: str) -> torch.nn.Module:
-    module: torch.nn.Module = torch.load(folder / f"{name}.pt", weights_only=False)
+    module: torch.nn.Module = torch.load(folder / f"{name}.pt", weights_only=False, mmap=True)
     return module
 
 
@@ -49,23 +65,25 @@ def export(folder: Path, name: str, size: int, module: torch.nn.Module | None = 
         "std": [0.229, 0.224, 0.225],
     }
     path = model_file(folder, name, size)
-    module = zoo.build(name, STANDARD_SIZE) if module is None else module
-    cinfer.export(module, path, zoo.images(1, size), image=recipe, task="classify", precision="fp16", check=False)
+    module = build(name, size) if module is None else module
+    vision: dict[str, Any] = {"image": recipe, "task": "classify"} if builders.is_classifier(name) else {}
+    cinfer.export(module, path, zoo.images(1, size), precision="fp16", check=False, **vision)
     return path
 
 
 def export_saved(folder: Path, name: str, size: int) -> Path:
-    return export(folder, name, size, load_module(folder, name))
+    path = model_file(folder, name, size)
+    return path if path.exists() else export(folder, name, size, load_module(folder, name))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help="torchvision's names; by default the models of the benchmark")
+    parser.add_argument("names", nargs="*", help="see builders.py; by default the benchmark's classifiers")
     parser.add_argument("--size", type=int, default=STANDARD_SIZE, help="the images' height and width")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    names = arguments.names or dict.fromkeys(row.model for row in ROWS)
+    names = arguments.names or dict.fromkeys(row.model for row in CLASSIFIERS)
     with workers() as pool:
         for job in [pool.submit(export, arguments.folder, name, arguments.size) for name in names]:
             print(job.result(), flush=True)

@@ -9,11 +9,28 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 Call = Callable[[], Tensor]
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
 
 
-def for_gpu(module: nn.Module) -> nn.Module:
-    converted: nn.Module = copy.deepcopy(module).to("cuda", torch.float16, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def allow_tf32(allowed: bool) -> None:
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
+
+
+def for_gpu(module: nn.Module, dtype: torch.dtype, layout: torch.memory_format = torch.channels_last) -> nn.Module:
+    converted: nn.Module = copy.deepcopy(module).to("cuda", dtype, memory_format=layout)  # type: ignore[call-overload]
     return converted
+
+
+def settle(model: nn.Module, images: Tensor) -> None:
+    """Fills the model's own caches, such as a detector's anchors, so that it is compiled only once.
+
+    cuDNN takes no part, because it would keep the kernels that it chose while the GPU was busy.
+    """
+    torch.backends.cudnn.enabled = False
+    try:
+        model(images)
+    finally:
+        torch.backends.cudnn.enabled = True
 
 
 def as_graph(model: Callable[[Tensor], Tensor], images: Tensor) -> Call:
@@ -43,7 +60,7 @@ def compiled(model: nn.Module, images: Tensor, before_running: Callable[[], obje
     config.freezing = True
     config.compile_threads = 1
     torch.compiler.reset()
-    return as_graph(torch.compile(model, backend=backend, fullgraph=True, dynamic=False), images)
+    return as_graph(torch.compile(model, backend=backend, dynamic=False), images)
 
 
 def _geometry(conv: Any) -> tuple[Any, ...]:

@@ -92,6 +92,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "net_device": (_I, _P),
     "net_notice": (_S, _P),
     "net_prepare": (_STATUS, _P, _P, _I, _P, _I),
+    "net_profile": (_STATUS, _P, _P, _I, _P),
     "net_run": (_STATUS, _P, _P, _I, _P, _I),
     "net_run_async": (_STATUS, _P, _P, _I, _P, _I, _P),
     "net_predict": (_STATUS, _P, _P, _I, _P),
