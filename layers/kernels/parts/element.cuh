@@ -32,6 +32,14 @@ CI_DEVICE uint32_t pack(float low, float high) {
     else
         return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
 }
+// The value of pack(x, x). ptxas converts that anew at each use, and this only once.
+template <class T>
+CI_DEVICE uint32_t pack_twice(float x) {
+    if constexpr (std::is_same_v<T, half>)
+        return bits_as<uint32_t>(__float2half2_rn(x));
+    else
+        return bits_as<uint32_t>(__float2bfloat162_rn(x));
+}
 template <class T>
 CI_DEVICE float2 unpack(uint32_t pair) {
     if constexpr (std::is_same_v<T, half>)

@@ -35,7 +35,7 @@ CI_DEVICE void activate_and_pack(const ci_activation &a, const float (&x)[N], Wo
     const auto apply = [&](auto function) { pack_words<T, N>(results, [&](int i) { return function(x[i]); }); };
     if (a.function <= CI_CLIP) {
         if constexpr (Element<T>::PAIRED) {
-            const uint32_t low = pack<T>(a.min, a.min), high = pack<T>(a.max, a.max);
+            const uint32_t low = pack_twice<T>(a.min), high = pack_twice<T>(a.max);
 #pragma unroll
             for (int i = 0; i < N / 2; i++)
                 results[i] = smaller_pairs<T>(larger_pairs<T>(pack<T>(x[2 * i], x[2 * i + 1]), low), high);

@@ -19,6 +19,7 @@ struct alignas(4) __nv_bfloat162 {
 };
 
 inline __nv_bfloat162 __floats2bfloat162_rn(float low, float high) { return {low, high}; }
+inline __nv_bfloat162 __float2bfloat162_rn(float x) { return {x, x}; }
 
 #define ON_PAIRS(name, result)                                                                                         \
     inline __nv_bfloat162 name(__nv_bfloat162 first, __nv_bfloat162 second) {                                          \

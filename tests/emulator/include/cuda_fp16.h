@@ -9,6 +9,7 @@ struct alignas(4) half2 {
 };
 
 inline half2 __floats2half2_rn(float low, float high) { return {(half)low, (half)high}; }
+inline half2 __float2half2_rn(float x) { return {(half)x, (half)x}; }
 inline float2 __half22float2(half2 v) { return {v.x, v.y}; }
 
 #define ON_PAIRS(name, result)                                                                                         \
