@@ -1,18 +1,34 @@
-// The stages of a block before its projection, each run by a whole thread block on one chunk of channels.
+// The phases of the block kernel. A thread block maps its tile once, and then takes one chunk of channels at a time
+// through the rest. conv2d_block.cu has their order, and block.h the terms.
+//
+//     input --fetch--> in_at --expand--> wide_at --filter--> out_at --project, or write--> output
+//
+// Without an expansion, the input is fetched straight to wide_at. ci_tiling places the regions of shared memory:
+//
+//     CI_SHARED_HEAD   an OutputSlot for each slot of the tile
+//     sources_at       an InputPixel for each pixel of the window
+//     in_at            [input planes][window's pixels]
+//     wide_at          [chunk's planes][lines][slots], with the filter's padding; two buffers if it is fetched
+//     out_at           [chunk's planes][tile's slots]
+//     weights_at       two buffers of a chunk's weights: to expand, to filter, to project
 #pragma once
 
 #include "kernels/product/sm80/block_filter.cuh"
 #include "kernels/product/sm80/project.cuh"
 
+// Values of BlockParams::filter.
+constexpr int GROUPED = 0;
+CI_INLINE int depthwise(int kernel, int stride) { return 10 * kernel + stride; }
+
 struct BlockParams {
-    const uint16_t *input;
-    uint16_t *output;    // the filter's, unless it is projected
-    float *partial_sums; // [batch][tiles][groups * CI_GROUP], for a squeeze
+    const uint16_t *input; // [batch][in_h][in_w][in_pitch]
+    uint16_t *output;      // [batch][out_h][out_w][out_pitch]: the filter's, unless it is projected
+    float *partial_sums;   // [batch][tiles][groups * CI_GROUP], for a squeeze
     const char *expand_weights, *filter_weights;
     int in_pitch, out_pitch;
     int in_h, in_w, in_channels, out_h, out_w, channels, groups;
     int kernel, stride, pad_top, pad_left;
-    int filter; // 10 * kernel + stride if it is depthwise, else 0
+    int filter;
     Divisor span, tiles_x, tiles_y;
     ci_tiling tiling;
     ci_block_records records;
@@ -28,71 +44,103 @@ struct SmallDivisor {
     __device__ int quotient(uint32_t x) const { return x * inverse >> 20; }
 };
 
-// A block's output pixels. A table in shared memory holds, for each slot, the number of its pixel (or -1) and the
-// offset of its top-left tap within a plane of the filter's input.
-struct Tile {
-    __device__ static int2 &entry(int slot) { return shared_at<int2>(CI_SHARED_HEAD + slot * 8); }
-    __device__ static int pixel(int slot) { return entry(slot).x; }
-    __device__ static int corner(int slot) { return entry(slot).y; }
+// ---------------------------------------------------------------- map: two tables, which the other phases look up
+
+struct alignas(8) OutputSlot {
+    int pixel;  // its number in the output, or -1
+    int corner; // the offset of its top-left tap in a wide plane
 };
 
-// The input pixels that a tile reads, without the padding. A table holds, for each, its distance from `origin` and the
-// offset of its slot within a plane of the filter's input.
+struct alignas(8) InputPixel {
+    int distance; // in elements, from the window's origin
+    int slot;     // its offset in a wide plane
+};
+
+CI_DEVICE OutputSlot &output_slot(int slot) { return shared_at<OutputSlot>(CI_SHARED_HEAD + slot * 8); }
+CI_DEVICE InputPixel &input_pixel(const ci_tiling &t, int number) {
+    return shared_at<InputPixel>(t.sources_at + number * 8);
+}
+
+// A block's output pixels, cut off at the image's edges.
+struct Tile {
+    int image, y, x, height, width;
+
+    CI_DEVICE Tile numbered(const BlockParams &p, uint32_t number) {
+        const ci_tiling &t = p.tiling;
+        const int x = p.tiles_x.take_remainder(number) * t.tile_w, y = p.tiles_y.take_remainder(number) * t.tile_h;
+        return {(int)number, y, x, min(t.tile_h, p.out_h - y), min(t.tile_w, p.out_w - x)};
+    }
+    CI_DEVICE int pixel(int slot) { return output_slot(slot).pixel; }
+};
+
+// The input pixels that a tile reads, without the padding.
 struct Window {
     const uint16_t *origin;
     int count;
     SmallDivisor patches;
-
-    __device__ static int2 &entry(const ci_tiling &t, int number) { return shared_at<int2>(t.sources_at + number * 8); }
-
-    // Starts to load `planes` planes from channel `first` on: in order for an expansion, else into the filter's slots.
-    __device__ void fetch(const BlockParams &p, int to, int plane_bytes, int first, int planes) const {
-        fetch_planes(p.tiling.log_lanes, count, planes, plane_bytes, p.in_channels - first, [&](int number) {
-            const int2 source = entry(p.tiling, number);
-            return PixelCopy{to + (p.records.expand ? number * CI_SLOT_BYTES : source.y), origin + (source.x + first)};
-        });
-    }
 };
 
-// Fills both tables for the tile with this number, and the padding of the filter's input with zeros.
-CI_DEVICE Window map_tile(const BlockParams &p, uint32_t index) {
+// A thread for each slot. A patch's slots are the upper rows of its two strips, and then their lower rows.
+CI_DEVICE void map_outputs(const BlockParams &p, const Tile &tile) {
     const ci_tiling &t = p.tiling;
-    const int out_x = p.tiles_x.take_remainder(index) * t.tile_w, out_y = p.tiles_y.take_remainder(index) * t.tile_h;
-    const int image = index, out_h = min(t.tile_h, p.out_h - out_y), out_w = min(t.tile_w, p.out_w - out_x);
-    if ((int)threadIdx.x < t.patches * CI_PATCH) {
-        const int strip = threadIdx.x / CI_PATCH * 2 + threadIdx.x / 8 % 2, row = strip >> t.log_columns;
-        const int x = (strip - (row << t.log_columns)) * 8 + threadIdx.x % 8, y = row * 2 + threadIdx.x / 16 % 2;
-        const int pixel = x < out_w && y < out_h ? (image * p.out_h + out_y + y) * p.out_w + out_x + x : -1;
-        Tile::entry(threadIdx.x) = make_int2(pixel, y * p.stride * p.stride * t.line + x * CI_SLOT_BYTES);
-    }
+    if ((int)threadIdx.x >= t.patches * CI_PATCH)
+        return;
+    const int strip = threadIdx.x / CI_PATCH * 2 + threadIdx.x / 8 % 2, row = strip >> t.log_columns;
+    const int x = (strip - (row << t.log_columns)) * 8 + threadIdx.x % 8, y = row * 2 + threadIdx.x / 16 % 2;
+    const bool exists = x < tile.width && y < tile.height;
+    output_slot(threadIdx.x) = {.pixel = exists ? (tile.image * p.out_h + tile.y + y) * p.out_w + tile.x + x : -1,
+                                .corner = y * p.stride * p.stride * t.line + x * CI_SLOT_BYTES};
+}
 
-    const int top = out_y * p.stride - p.pad_top, left = out_x * p.stride - p.pad_left;
-    const int full_h = (out_h - 1) * p.stride + p.kernel, full_w = (out_w - 1) * p.stride + p.kernel;
+CI_DEVICE Window map_inputs(const BlockParams &p, const Tile &tile) {
+    const ci_tiling &t = p.tiling;
+
+    // What the taps reach, and the part of that within the image.
+    const int top = tile.y * p.stride - p.pad_top, left = tile.x * p.stride - p.pad_left;
+    const int full_h = (tile.height - 1) * p.stride + p.kernel, full_w = (tile.width - 1) * p.stride + p.kernel;
     const int skip_y = max(-top, 0), skip_x = max(-left, 0), width = max(min(full_w, p.in_w - left) - skip_x, 0);
     const int count = width * max(min(full_h, p.in_h - top) - skip_y, 0), patches = (count + CI_PATCH - 1) / CI_PATCH;
+
+    // Under a stride of 2, a row's even columns come before its odd ones, as they do in a wide plane. The pixels that
+    // fill up the last patch go to the spare slots that end a plane.
     const SmallDivisor rows = SmallDivisor::of(width);
 #pragma unroll 1
     for (int number = threadIdx.x; number < patches * CI_PATCH; number += BLOCK_THREADS) {
-        // Under a stride of 2, a row's even columns come before its odd ones, as they do in the filter's input.
         const int y = rows.quotient(number), spread = (number - y * width) * p.stride, odd = p.stride - 1;
         const int x = spread < width ? spread : spread - ((width + 1) & ~1) + 1, column = x + skip_x;
         const int slot = ((y + skip_y) * p.stride + (column & odd)) * t.line + (column >> odd) * CI_SLOT_BYTES;
-        // A plane ends in spare slots for the pixels that fill up the last patch.
         const int spare = t.wide_plane - (CI_PATCH - lane_index()) * CI_SLOT_BYTES;
-        Window::entry(t, number) =
-            number < count ? make_int2((y * p.in_w + x) * p.in_pitch, slot) : make_int2(0, spare);
+        input_pixel(t, number) =
+            number < count ? InputPixel{(y * p.in_w + x) * p.in_pitch, slot} : InputPixel{0, spare};
     }
 
+    // No later phase writes the padding, so its zeros last for every chunk.
     if (threadIdx.x == 0)
         shared_at<uint4>(ZEROS_AT) = {};
     if (count < full_h * full_w)
 #pragma unroll 2
         for (int at = t.wide_at + threadIdx.x * 16; at < t.out_at; at += BLOCK_THREADS * 16)
             shared_at<uint4>(at) = {};
-    const int64_t first = ((int64_t)image * p.in_h + top + skip_y) * p.in_w + left + skip_x;
+
+    const int64_t first = ((int64_t)tile.image * p.in_h + top + skip_y) * p.in_w + left + skip_x;
     return {p.input + first * p.in_pitch, count, SmallDivisor::of(patches)};
 }
 
+// ---------------------------------------------------------------- fetch: input -> in_at or wide_at
+
+// Starts to load `planes` planes from channel `first` on: in order for an expansion, else into the filter's slots.
+CI_DEVICE void fetch_window(const BlockParams &p, const Window &window, int to, int plane_bytes, int first,
+                            int planes) {
+    fetch_planes(p.tiling.log_lanes, window.count, planes, plane_bytes, p.in_channels - first, [&](int number) {
+        const InputPixel pixel = input_pixel(p.tiling, number);
+        return PixelCopy{to + (p.records.expand ? number * CI_SLOT_BYTES : pixel.slot),
+                         window.origin + (pixel.distance + first)};
+    });
+}
+
+// ---------------------------------------------------------------- expand: in_at -> wide_at
+
+// GROUPS groups of one patch. A group's weights are a fragment for each input group, and then its shift.
 template <class T, int GROUPS>
 CI_DEVICE void expand_patch(const BlockParams &p, int patch, int weights_at, int slot_at) {
     const ci_tiling &t = p.tiling;
@@ -118,7 +166,7 @@ CI_DEVICE void expand_patch(const BlockParams &p, int patch, int weights_at, int
         store_patch<T>(sums[j], p.expand_activation, slot_at + 2 * j * t.wide_plane, t.wide_plane);
 }
 
-// With PAIRS, a warp takes two groups at a time if that leaves no warp idle.
+// The warps deal out patches by groups. With PAIRS, each takes two groups at a time if that leaves no warp idle.
 template <class T, bool PAIRS>
 CI_DEVICE void expand(const BlockParams &p, SmallDivisor patches, int weights_at, int groups) {
     const ci_tiling &t = p.tiling;
@@ -127,7 +175,7 @@ CI_DEVICE void expand(const BlockParams &p, SmallDivisor patches, int weights_at
 #pragma unroll 1
     for (int item = warp_index(); item < items; item += CI_BLOCK_WARPS) {
         const int column = patches.quotient(item), patch = item - column * patches.value, group = column << paired;
-        const int slot = Window::entry(t, patch * CI_PATCH + lane_index()).y;
+        const int slot = input_pixel(t, patch * CI_PATCH + lane_index()).slot;
         const int slot_at = t.wide_at + 2 * group * t.wide_plane + slot, at = weights_at + group * p.records.expand;
         if (paired && group + 1 < groups)
             expand_patch<T, 2>(p, patch, at, slot_at);
@@ -136,20 +184,24 @@ CI_DEVICE void expand(const BlockParams &p, SmallDivisor patches, int weights_at
     }
 }
 
+// ---------------------------------------------------------------- filter: wide_at -> out_at
+
+// SMALL leaves out all but the depthwise filters of 3 and 5, which need the fewest registers. A grouped filter starts
+// from the first group of its run.
 template <class T, bool SMALL>
 CI_DEVICE void filter_patch(const BlockParams &p, Sums &sums, int corner_at, int group, int weights_at) {
     const int line = p.tiling.line, plane = p.tiling.wide_plane, from = corner_at + 2 * group * plane;
-    if (p.filter == 31)
+    if (p.filter == depthwise(3, 1))
         filter_depthwise<T, 3, 1>(sums, from, line, plane, weights_at);
-    else if (p.filter == 51)
+    else if (p.filter == depthwise(5, 1))
         filter_depthwise<T, 5, 1>(sums, from, line, plane, weights_at);
-    else if (p.filter == 32)
+    else if (p.filter == depthwise(3, 2))
         filter_depthwise<T, 3, 2>(sums, from, line, plane, weights_at);
-    else if (SMALL || p.filter == 52)
+    else if (SMALL || p.filter == depthwise(5, 2))
         filter_depthwise<T, 5, 2>(sums, from, line, plane, weights_at);
-    else if (p.filter == 71)
+    else if (p.filter == depthwise(7, 1))
         filter_depthwise<T, 7, 1>(sums, from, line, plane, weights_at);
-    else if (p.filter == 72)
+    else if (p.filter == depthwise(7, 2))
         filter_depthwise<T, 7, 2>(sums, from, line, plane, weights_at);
     else if (const int run = corner_at + 2 * p.span.quotient(group) * p.span.value * plane; p.stride == 1)
         filter_grouped<T, 1>(sums, run, line, plane, weights_at, p.span.value);
@@ -157,7 +209,7 @@ CI_DEVICE void filter_patch(const BlockParams &p, Sums &sums, int corner_at, int
         filter_grouped<T, 2>(sums, run, line, plane, weights_at, p.span.value);
 }
 
-// SMALL leaves out all but the depthwise filters of 3 and 5, which need the fewest registers.
+// The warps deal out patches by groups.
 template <class T, bool SMALL>
 CI_DEVICE void filter(const BlockParams &p, int wide_at, int weights_at, int groups) {
     const ci_tiling &t = p.tiling;
@@ -166,11 +218,14 @@ CI_DEVICE void filter(const BlockParams &p, int wide_at, int weights_at, int gro
         uint32_t group = item;
         const int patch = p.project.patches.take_remainder(group), at = weights_at + group * p.records.filter;
         Sums sums;
-        filter_patch<T, SMALL>(p, sums, wide_at + Tile::corner(patch * CI_PATCH + lane_index() % 16), group, at);
+        const int corner = output_slot(patch * CI_PATCH + lane_index() % 16).corner;
+        filter_patch<T, SMALL>(p, sums, wide_at + corner, group, at);
         const int slot = (patch * CI_PATCH + lane_index()) * CI_SLOT_BYTES;
         store_patch<T>(sums, p.filter_activation, t.out_at + 2 * group * t.out_plane + slot, t.out_plane);
     }
 }
+
+// ---------------------------------------------------------------- write: out_at -> output and partial sums
 
 // Writes the filter's results for `groups` groups from `first` on. A warp takes two groups of one patch.
 CI_DEVICE void write_out(const BlockParams &p, int first, int groups) {

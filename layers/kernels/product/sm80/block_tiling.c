@@ -59,64 +59,105 @@ static bool lay_out(const ci_block *b, const ci_block_records *records, ci_tilin
 
 /* ---------------------------------------------------------------- estimates */
 
-/* The figures are a least-squares fit to the times that `--tune` measured on an H100. */
-
 /* One thread block's clocks: those for which it occupies its multiprocessor's busiest unit (mostly shared memory), and
  * those that it would take on units that never made it wait. */
 typedef struct {
     double work, latency;
 } clocks;
 
+/* The numbers are a least-squares fit to the times that `--tune` measured on an H100. An item is one group of one
+ * patch, and a round gives each warp an item. */
+#define WORK_BLOCK 1000.0
+#define WORK_FETCH 2.2         /* for one group of one pixel */
+#define WORK_EXPAND 17.3       /* for an item */
+#define WORK_EXPAND_GROUP 12.7 /* and for each input group of it */
+#define WORK_FILTER_LOAD 0.94  /* for each of an item's loads */
+#define WORK_ACTIVATION 10.4   /* for an item, if it is more than a clamp */
+#define WORK_PROJECT_WARP 5.0  /* for each warp that reads an item */
+#define WORK_PROJECT_GROUP 6.2 /* and for each group that the item adds to */
+#define WORK_EXCHANGE 165.0    /* for a projected item, in a cluster */
+#define WORK_GATED_PIXEL 2.1   /* for one input group of one pixel */
+#define WORK_GATED_GROUP 0.85  /* and for each group that it adds to */
+
+#define LATENCY_CHUNK 1080.0
+#define LATENCY_EXPAND 290.0        /* for a round */
+#define LATENCY_EXPAND_GROUP 31.0   /* and for each input group in it */
+#define LATENCY_FILTER 730.0        /* for a round */
+#define LATENCY_FILTER_LOAD 3.75    /* and for each load in it */
+#define LATENCY_WRITE 305.0         /* for a chunk */
+#define LATENCY_PROJECT_GROUP 133.0 /* for each input group */
+#define LATENCY_EXCHANGE 390.0      /* once, in a cluster */
+#define LATENCY_GATED_BLOCK 1260.0
+#define LATENCY_GATED_CHUNK 570.0
+
+#define FITTED_CLOCKS 1750.0 /* in a microsecond */
+#define CLUSTER_USE 0.91     /* the share of the multiprocessors that wide clusters can fill */
+#define CROWDING 0.34        /* of spare room: blocks that start under the kernel before are spread unevenly */
+#define PARTIAL_WAVE 0.26    /* of a last wave's idle part */
+#define MEMORY_USE 0.735     /* of the bandwidth */
+#define EXTRA_SLICE 0.59     /* of a gated product's bytes, which each further slice moves again */
+#define NOT_HIDDEN 0.29      /* of the shorter of two times that overlap */
+
+#define START 0.25     /* microseconds, as are the rest */
+#define LONE_START 1.0 /* where a block has no room beside the kernel before */
+#define SQUEEZE_START 2.8
+#define SQUEEZE_FRAGMENT 0.0023
+#define SQUEEZE_IMAGE 0.027
+
 static double rounds(int items) { return (double)ci_ceil_div(items, CI_BLOCK_WARPS); }
 
-static double activation_work(const ci_product *p) { return p->activation.function <= CI_CLIP ? 0 : 10.4; }
+static double activation_work(const ci_product *p) { return p->activation.function <= CI_CLIP ? 0 : WORK_ACTIVATION; }
 
 static void add_projection(clocks *c, const ci_tiling *t, int groups) {
-    c->work += t->patches * t->share * (5.0 * (double)ci_ceil_div(groups, t->sums) + 6.2 * groups);
-    c->latency += 133.0 * t->share;
+    c->work += t->patches * t->share *
+               (WORK_PROJECT_WARP * (double)ci_ceil_div(groups, t->sums) + WORK_PROJECT_GROUP * groups);
+    c->latency += LATENCY_PROJECT_GROUP * t->share;
     if (t->split > 1)
-        c->latency += 390, c->work += 165.0 * groups * t->patches;
+        c->latency += LATENCY_EXCHANGE, c->work += WORK_EXCHANGE * groups * t->patches;
 }
 
 static double microseconds(const ci_device *device, const ci_tiling *t, clocks c, double blocks, double bytes) {
-    /* Wide clusters leave some multiprocessors unused. */
-    const double units = device->multiprocessors * (t->sums && t->split > 2 ? 0.91 : 1), each = ceil(blocks / units);
+    const double units = device->multiprocessors * (t->sums && t->split > 2 ? CLUSTER_USE : 1);
+    const double each = ceil(blocks / units);
     const double room = (double)ci_min(ci_max(device->multiprocessor_shared_bytes / (t->shared_bytes + 1024), 1),
                                        ci_block_residents(t->sums));
     const double residents = fmin(each, room), waves = each / residents;
-    /* Blocks that start under the kernel before are spread unevenly. */
-    const double crowd = residents + 0.34 * (room - residents) * fmin(blocks / units, 1);
-    const double busy =
-        (waves + 0.26 * (ceil(waves) - waves)) * hypot(c.latency, crowd * c.work) / 1750 * ci_clock_slowness(device);
-    const double memory = bytes / (0.735 * device->rates.bytes);
-    const double start = room == 1 && blocks > units / 2 ? 1.0 : 0.25;
-    return start + fmax(busy, memory) + 0.29 * fmin(busy, memory);
+    const double crowd = residents + CROWDING * (room - residents) * fmin(blocks / units, 1);
+    const double busy = (waves + PARTIAL_WAVE * (ceil(waves) - waves)) * hypot(c.latency, crowd * c.work) /
+                        FITTED_CLOCKS * ci_clock_slowness(device);
+    const double memory = bytes / (MEMORY_USE * device->rates.bytes);
+    const double start = room == 1 && blocks > units / 2 ? LONE_START : START;
+    return start + fmax(busy, memory) + NOT_HIDDEN * fmin(busy, memory);
 }
 
 static double squeeze_cost(const ci_block *b) {
     const ci_product *p = &b->squeeze.reduce;
-    return 2.8 + 0.0023 * ci_groups(p->in_channels) * ci_groups(p->out_channels) + 0.027 * b->filter.batch;
+    return SQUEEZE_START + SQUEEZE_FRAGMENT * ci_groups(p->in_channels) * ci_groups(p->out_channels) +
+           SQUEEZE_IMAGE * b->filter.batch;
 }
 
 static double block_cost(const ci_device *device, const ci_block *b, const ci_tiling *t, double bytes) {
     const ci_product *f = &b->filter;
     const int turns = (int)ci_ceil_div(t->share, t->chunk), pixels = window_pixels(f, t);
     const int rows = f->kernel_h + f->stride_h, row_pairs = (rows + 1) / 2;
+    /* Wavefronts of shared memory for an item: an ldmatrix of four matrices, or a fragment, takes four. */
     const double loads = ci_product_is_depthwise(f) ? 4 * rows * (f->kernel_w - 1) + 8 * row_pairs
                                                     : ci_filter_span(f) * (36 + 12 * rows);
-    clocks c = {1000 + t->patches * t->share * (0.94 * loads + activation_work(f)),
-                turns * (1080 + rounds(t->patches * t->chunk) * (730 + 3.75 * loads))};
+    clocks c = {WORK_BLOCK + t->patches * t->share * (WORK_FILTER_LOAD * loads + activation_work(f)),
+                turns *
+                    (LATENCY_CHUNK + rounds(t->patches * t->chunk) * (LATENCY_FILTER + LATENCY_FILTER_LOAD * loads))};
     if (b->expands) {
         const int depth = ci_groups(b->expand.in_channels), patches = (int)ci_ceil_div(pixels, CI_PATCH);
-        c.work += patches * t->share * (12.7 * depth + 17.3 + activation_work(&b->expand)) + 2.2 * pixels * depth;
-        c.latency += turns * rounds(patches * t->chunk) * (290 + 31.0 * depth);
+        c.work += patches * t->share * (WORK_EXPAND_GROUP * depth + WORK_EXPAND + activation_work(&b->expand)) +
+                  WORK_FETCH * pixels * depth;
+        c.latency += turns * rounds(patches * t->chunk) * (LATENCY_EXPAND + LATENCY_EXPAND_GROUP * depth);
     } else {
-        c.work += 2.2 * pixels * t->share;
+        c.work += WORK_FETCH * pixels * t->share;
     }
     if (b->tail == CI_TAIL_PROJECT)
         add_projection(&c, t, ci_groups(b->project.out_channels));
     else
-        c.latency += 305.0 * turns;
+        c.latency += LATENCY_WRITE * turns;
     const int64_t tiles = f->batch * ci_ceil_div(f->out_h, t->tile_h) * ci_ceil_div(f->out_w, t->tile_w);
     return microseconds(device, t, c, (double)(tiles * t->split), bytes) +
            (b->tail == CI_TAIL_SQUEEZE ? squeeze_cost(b) : 0);
@@ -125,10 +166,10 @@ static double block_cost(const ci_device *device, const ci_block *b, const ci_ti
 static double gated_cost(const ci_device *device, const ci_product *p, const ci_tiling *t, double bytes) {
     const int64_t pixels = (int64_t)p->out_h * p->out_w, tiles = p->batch * ci_ceil_div(pixels, t->tile_w);
     const double slices = (double)ci_ceil_div(ci_groups(p->out_channels), t->slice);
-    clocks c = {t->share * (2.1 * (double)ci_min(t->tile_w, pixels) + 0.85 * t->slice),
-                1260 + 570 * (double)ci_ceil_div(t->share, t->chunk)};
+    clocks c = {t->share * (WORK_GATED_PIXEL * (double)ci_min(t->tile_w, pixels) + WORK_GATED_GROUP * t->slice),
+                LATENCY_GATED_BLOCK + LATENCY_GATED_CHUNK * (double)ci_ceil_div(t->share, t->chunk)};
     add_projection(&c, t, t->slice);
-    return microseconds(device, t, c, (double)(tiles * t->split) * slices, bytes * (1 + 0.59 * (slices - 1)));
+    return microseconds(device, t, c, (double)(tiles * t->split) * slices, bytes * (1 + EXTRA_SLICE * (slices - 1)));
 }
 
 /* ---------------------------------------------------------------- the search */

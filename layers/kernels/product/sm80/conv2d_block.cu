@@ -4,58 +4,83 @@
 
 namespace {
 
-// Takes the block's share of the channels through the stages. While one chunk is expanded, `consume` uses the
-// filter's results for the chunk before, and the weights for the next one arrive.
-template <class T, int SUMS, class Start, class Consume>
-CI_DEVICE void run_stages(const BlockParams &p, int tile, int rank, Start start, Consume consume) {
-    const ci_tiling &t = p.tiling;
-    const ci_block_records &r = p.records;
-    const int begin = rank * t.share, end = min(begin + t.share, p.groups);
-    const auto size = [&](int first) { return max(min(t.chunk, end - first), 0); };
-    const auto expand_at = [&](int turn) { return t.weights_at + turn * t.weights_turn; };
-    const auto filter_at = [&](int turn) { return expand_at(turn) + t.chunk * r.expand; };
-    const auto project_at = [&](int turn) { return filter_at(turn) + t.chunk * r.filter; };
+// A block's share of the filter's groups, in chunks. A chunk is named by its first group, and the chunks take turns
+// with two buffers.
+struct Chunks {
+    const BlockParams &p;
+    const int begin, end;
+
+    __device__ Chunks(const BlockParams &p, int rank)
+        : p(p), begin(rank * p.tiling.share), end(min(begin + p.tiling.share, p.groups)) {}
+
+    __device__ int groups(int first) const { return max(min(p.tiling.chunk, end - first), 0); }
+    __device__ int wide_at(int buffer) const { return p.tiling.wide_at + buffer * p.tiling.wide_turn; }
+    __device__ int expand_at(int buffer) const { return p.tiling.weights_at + buffer * p.tiling.weights_turn; }
+    __device__ int filter_at(int buffer) const { return expand_at(buffer) + p.tiling.chunk * p.records.expand; }
+    __device__ int project_at(int buffer) const { return filter_at(buffer) + p.tiling.chunk * p.records.filter; }
 
     // The weights that expand and filter the chunk at `front`, and those that project the one at `back`.
-    Loader loader;
-    const auto fetch_weights = [&](int front, int front_turn, int back, int back_turn) {
+    __device__ void fetch_weights(const Loader &loader, int front, int front_buffer, int back, int back_buffer) const {
+        const ci_block_records &r = p.records;
         loader.start([&](auto copy) {
-            copy(expand_at(front_turn), p.expand_weights + front * r.expand, size(front) * r.expand);
-            copy(filter_at(front_turn), p.filter_weights + front * r.filter, size(front) * r.filter);
-            copy(project_at(back_turn), p.project.weights + back * r.project, size(back) * r.project);
+            copy(expand_at(front_buffer), p.expand_weights + front * r.expand, groups(front) * r.expand);
+            copy(filter_at(front_buffer), p.filter_weights + front * r.filter, groups(front) * r.filter);
+            copy(project_at(back_buffer), p.project.weights + back * r.project, groups(back) * r.project);
         });
-    };
-    fetch_weights(begin, 0, begin, 0);
-    const Window window = map_tile(p, tile);
-    const auto fetch_wide = [&](int first, int turn) {
-        window.fetch(p, t.wide_at + turn * t.wide_turn, t.wide_plane, first * CI_GROUP, 2 * size(first));
-    };
-    __syncthreads();
+    }
+    __device__ void fetch_wide(const Window &window, int first, int buffer) const {
+        fetch_window(p, window, wide_at(buffer), p.tiling.wide_plane, first * CI_GROUP, 2 * groups(first));
+    }
+};
 
+// The tail is what takes the filter's results: `start_tail` runs while the input travels, and `run_tail` once for each
+// chunk, with its first group, its number of groups and the place of its projection's weights.
+template <class T, int SUMS, class StartTail, class RunTail>
+CI_DEVICE void run_phases(const BlockParams &p, int tile_number, int rank, StartTail start_tail, RunTail run_tail) {
+    const ci_tiling &t = p.tiling;
+    const Chunks chunks(p, rank);
+    const int begin = chunks.begin, end = chunks.end;
+
+    // Before the wait: the first chunk's weights, and the tables.
+    Loader loader;
+    chunks.fetch_weights(loader, begin, 0, begin, 0);
+    const Tile tile = Tile::numbered(p, tile_number);
+    map_outputs(p, tile);
+    const Window window = map_inputs(p, tile);
+    __syncthreads();
     wait_for_inputs();
     release_next_kernel();
-    if (r.expand)
-        window.fetch(p, t.in_at, t.in_plane, 0, 2 * ci_groups(p.in_channels));
+
+    // Fetch all the input that is to be expanded, or else the first chunk of it.
+    if (p.records.expand)
+        fetch_window(p, window, t.in_at, t.in_plane, 0, 2 * ci_groups(p.in_channels));
     else
-        fetch_wide(begin, 0);
-    start();
+        chunks.fetch_wide(window, begin, 0);
+    start_tail();
     loader.await();
+
+    // The tail runs a chunk behind, so that it needs no barrier of its own. One more round ends it.
 #pragma unroll 1
-    for (int first = begin, turn = 0;; first += t.chunk, turn ^= 1) {
+    for (int first = begin, buffer = 0;; first += t.chunk, buffer ^= 1) {
+        // Start the next round's loads. The first chunk's projection came with the rest of its weights.
         const bool loads = first < end && end - begin > t.chunk;
         if (loads) {
-            fetch_weights(first + t.chunk, turn ^ 1, first > begin ? first : end, turn);
-            if (!r.expand && first + t.chunk < end)
-                fetch_wide(first + t.chunk, turn ^ 1);
+            chunks.fetch_weights(loader, first + t.chunk, buffer ^ 1, first > begin ? first : end, buffer);
+            if (!p.records.expand && first + t.chunk < end)
+                chunks.fetch_wide(window, first + t.chunk, buffer ^ 1);
         }
+
+        // Empty out_at of the chunk before, and fill wide_at with this one.
         if (first > begin)
-            consume(first - t.chunk, size(first - t.chunk), project_at(turn ^ 1));
+            run_tail(first - t.chunk, chunks.groups(first - t.chunk), chunks.project_at(buffer ^ 1));
         if (first >= end)
             break;
-        if (r.expand)
-            expand<T, SUMS != 1>(p, window.patches, expand_at(turn), size(first));
+        if (p.records.expand)
+            expand<T, SUMS != 1>(p, window.patches, chunks.expand_at(buffer), chunks.groups(first));
         __syncthreads();
-        filter<T, SUMS != 0>(p, t.wide_at + turn * t.wide_turn, filter_at(turn), size(first));
+
+        // Filter it from wide_at into out_at.
+        filter<T, SUMS != 0>(p, chunks.wide_at(buffer), chunks.filter_at(buffer), chunks.groups(first));
         if (loads)
             loader.await();
         else
@@ -63,7 +88,7 @@ CI_DEVICE void run_stages(const BlockParams &p, int tile, int rank, Start start,
     }
 }
 
-// SUMS is 0 for a block that doesn't project.
+// SUMS is the number of projected groups that a warp can hold, and 0 for a block that writes the filter's results.
 template <class T, int SUMS>
 __global__ __launch_bounds__(BLOCK_THREADS,
                              ci_block_residents(SUMS)) void block(const __grid_constant__ BlockParams p) {
@@ -73,14 +98,14 @@ __global__ __launch_bounds__(BLOCK_THREADS,
     const int rank = p.project.split.take_remainder(tile);
     if constexpr (SUMS > 0) {
         Projection<T, SUMS, Tile> projection(p.project, Tile(), 0, ci_groups(p.project.channels), rank);
-        run_stages<T, SUMS>(
+        run_phases<T, SUMS>(
             p, tile, rank, [&] { projection.add_residual(); },
             [&](int, int groups, int weights_at) {
                 projection.accumulate(p.tiling.out_at, p.tiling.out_plane, weights_at, groups, [](auto &, int) {});
             });
         projection.finish();
     } else {
-        run_stages<T, 0>(
+        run_phases<T, 0>(
             p, tile, rank, [] {},
             [&](int first, int groups, int) {
                 if (p.partial_sums)
@@ -145,34 +170,34 @@ cinfer_status run(ci_step *step) {
     ProjectParams project = {.patches = Divisor::of(t->patches), .split = Divisor::of(t->split)};
     if (projects)
         project = project_params(&b->project, t, s->project_weights, s->project_shift);
-    const BlockParams params = {.input = (const uint16_t *)head->input.node->tensor.data,
-                                .output = projects ? nullptr : (uint16_t *)filter->output.node->tensor.data,
-                                .partial_sums = squeezes ? (float *)step->scratch : nullptr,
-                                .expand_weights = s->expand_weights,
-                                .filter_weights = s->filter_weights,
-                                .in_pitch = (int)head->input.pitch,
-                                .out_pitch = (int)filter->output.pitch,
-                                .in_h = filter->in_h,
-                                .in_w = filter->in_w,
-                                .in_channels = head->in_channels,
-                                .out_h = filter->out_h,
-                                .out_w = filter->out_w,
-                                .channels = filter->out_channels,
-                                .groups = ci_filter_groups(filter),
-                                .kernel = filter->kernel_h,
-                                .stride = filter->stride_h,
-                                .pad_top = filter->pad_top,
-                                .pad_left = filter->pad_left,
-                                .filter =
-                                    ci_product_is_depthwise(filter) ? 10 * filter->kernel_h + filter->stride_h : 0,
-                                .span = Divisor::of(ci_filter_span(filter)),
-                                .tiles_x = Divisor::of(tiles_x(s)),
-                                .tiles_y = Divisor::of(tiles_y(s)),
-                                .tiling = *t,
-                                .records = ci_block_records_of(b),
-                                .expand_activation = b->expand.activation,
-                                .filter_activation = filter->activation,
-                                .project = project};
+    const BlockParams params = {
+        .input = (const uint16_t *)head->input.node->tensor.data,
+        .output = projects ? nullptr : (uint16_t *)filter->output.node->tensor.data,
+        .partial_sums = squeezes ? (float *)step->scratch : nullptr,
+        .expand_weights = s->expand_weights,
+        .filter_weights = s->filter_weights,
+        .in_pitch = (int)head->input.pitch,
+        .out_pitch = (int)filter->output.pitch,
+        .in_h = filter->in_h,
+        .in_w = filter->in_w,
+        .in_channels = head->in_channels,
+        .out_h = filter->out_h,
+        .out_w = filter->out_w,
+        .channels = filter->out_channels,
+        .groups = ci_filter_groups(filter),
+        .kernel = filter->kernel_h,
+        .stride = filter->stride_h,
+        .pad_top = filter->pad_top,
+        .pad_left = filter->pad_left,
+        .filter = ci_product_is_depthwise(filter) ? depthwise(filter->kernel_h, filter->stride_h) : GROUPED,
+        .span = Divisor::of(ci_filter_span(filter)),
+        .tiles_x = Divisor::of(tiles_x(s)),
+        .tiles_y = Divisor::of(tiles_y(s)),
+        .tiling = *t,
+        .records = ci_block_records_of(b),
+        .expand_activation = b->expand.activation,
+        .filter_activation = filter->activation,
+        .project = project};
     const int tiles = tiles_x(s) * tiles_y(s);
     const ci_launch_shape shape = {dim3((unsigned)filter->batch * tiles * t->split), BLOCK_THREADS, t->shared_bytes,
                                    projects && t->split > 1 ? t->split : 0};
