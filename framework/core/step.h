@@ -58,7 +58,7 @@ typedef struct ci_impl {
     void (*propose)(ci_step *step);
     /* Optional: packs weights and fixes launch arguments. It is called again, after `release`, if tensors move. */
     cinfer_status (*prepare)(ci_step *step);
-    /* On a GPU it only enqueues on step->context->stream: it allocates, chooses and waits for nothing. Only a step's
+    /* On a GPU it only enqueues on step->context->stream: it allocates and waits for nothing. Only a step's
      * first kernel may touch a port, whose `data` it reads here. */
     cinfer_status (*run)(ci_step *step);
     /* Optional: undoes `prepare`, a failed one too. */
