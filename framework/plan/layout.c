@@ -8,6 +8,7 @@ typedef enum { ANY, IMAGE, ROWS, PACKED } need;
 typedef struct {
     ci_plan *plan;
     ci_node **copies; /* those that several readers may share */
+    ci_home *homes;   /* by the index that a layer had before the copies came */
     int copy_count;
 } pass;
 
@@ -17,6 +18,10 @@ static ci_dtype dtype_for(const ci_node *node, int input) {
 
 static int alignment(const pass *p, ci_dtype dtype) {
     return p->plan->context->device.index < 0 ? 1 : ci_dtype_lanes(dtype);
+}
+
+static int result_alignment(const ci_plan *plan, const ci_node *node) {
+    return plan->context->device.index < 0 ? 1 : ci_dtype_lanes(dtype_for(node, CI_RESULT));
 }
 
 static ci_order order_for(need wanted, int rank) {
@@ -117,29 +122,23 @@ static ci_order output_order(const ci_node *node) {
     return largest ? ci_order_of(largest) : ci_order_row_major(rank);
 }
 
-/* Moves a channels-last image into its place in the first channel concat that reads it, which then copies nothing. */
-static void place_in_concat(const pass *p, ci_node *node) {
+/* Moves a channels-last image to its home. A concat follows any input that has moved there. */
+static void move_home(const pass *p, ci_node *node) {
+    const ci_home home = p->homes[node->index];
     const ci_dtype dtype = node->tensor.dtype;
+    if (!home.concat || home.concat == node || dtype_for(home.concat, CI_RESULT) != dtype)
+        return;
     /* Any other layout can pass for an image when it has one channel, but needs its last axis to stay adjacent. */
-    const bool movable = node->type->layout == CI_LAYOUT_IMAGE || node->type->layout == CI_LAYOUT_FOLLOW;
-    if (node->tensor.shape.rank != 4 || !movable || !meets(p, node, IMAGE, dtype))
+    bool moves = (node->type->layout == CI_LAYOUT_IMAGE || node->type->layout == CI_LAYOUT_FOLLOW) &&
+                 meets(p, node, IMAGE, dtype);
+    for (int i = 0; node->type->joined_axis && i < node->input_count; i++)
+        moves |= node->inputs[i]->owner == home.concat && node->type->joined_axis(node) == 1;
+    if (!moves)
         return;
-    for (int i = 0; i < node->reader_count; i++) {
-        ci_node *concat = node->readers[i];
-        if (!concat->type->joined_axis || concat->type->joined_axis(concat) != 1 ||
-            dtype_for(concat, CI_RESULT) != dtype)
-            continue;
-        int64_t channel = 0;
-        for (int j = 0; concat->inputs[j] != node; j++)
-            channel += concat->inputs[j]->tensor.shape.dims[1];
-        if (channel % alignment(p, dtype))
-            continue;
-        concat->owner = node->owner = concat;
-        ci_tensor_pack(&concat->tensor, ci_order_channels_last(4), alignment(p, dtype));
-        memcpy(node->tensor.strides, concat->tensor.strides, sizeof node->tensor.strides);
-        node->offset = channel;
-        return;
-    }
+    home.concat->owner = node->owner = home.concat;
+    ci_tensor_pack(&home.concat->tensor, ci_order_channels_last(4), alignment(p, dtype));
+    memcpy(node->tensor.strides, home.concat->tensor.strides, sizeof node->tensor.strides);
+    node->offset = home.channel;
 }
 
 static cinfer_status lay_out(pass *p, ci_node *node) {
@@ -160,7 +159,7 @@ static cinfer_status lay_out(pass *p, ci_node *node) {
     const bool padded = layout != CI_LAYOUT_PACKED && layout != CI_LAYOUT_WEIGHT;
     ci_tensor_pack(&node->tensor, output_order(node), padded ? alignment(p, dtype) : 1);
     if (padded)
-        place_in_concat(p, node);
+        move_home(p, node);
     return CINFER_OK;
 }
 
@@ -180,10 +179,15 @@ cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const c
     size_t most_copies = (size_t)plan->output_count;
     for (int i = 0; i < layer_count; i++)
         most_copies += (size_t)layers[i]->input_count;
-    pass p = {plan, ci_pool_alloc(&plan->pool, most_copies, sizeof(ci_node *))};
+    pass p = {plan, ci_pool_alloc(&plan->pool, most_copies, sizeof(ci_node *)),
+              ci_pool_alloc(&plan->pool, (size_t)layer_count, sizeof(ci_home))};
+    for (int i = 0; i < layer_count; i++)
+        layers[i]->index = i;
+    if (p.homes)
+        ci_find_homes(plan, p.homes, result_alignment);
     plan->nodes = ci_pool_alloc(&plan->pool, (size_t)layer_count + most_copies, sizeof(ci_node *));
     plan->node_count = 0;
-    if (!p.copies || !plan->nodes)
+    if (!p.copies || !p.homes || !plan->nodes)
         return ci_no_memory();
 
     ci_order order;

@@ -23,6 +23,14 @@ cinfer_status ci_check_choices(const cinfer_model *model, const cinfer_options *
 /* The precision of the layers that have none of their own. */
 ci_precision ci_net_precision(const ci_plan *plan);
 
+/* A place in the storage of a channel concat, or none. */
+typedef struct {
+    ci_node *concat;
+    int64_t channel;
+} ci_home;
+/* Fills a zeroed home for each node. Channels must start on a multiple of what `alignment` gives for the concat. */
+void ci_find_homes(const ci_plan *plan, ci_home *homes, int (*alignment)(const ci_plan *, const ci_node *));
+
 /* Lists each node's readers anew. */
 cinfer_status ci_link_readers(ci_plan *plan);
 /* Does a step have to compute it? */
