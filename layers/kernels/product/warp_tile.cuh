@@ -48,7 +48,7 @@ struct WarpTile {
     // The finished sums will be divided by these, which what they start from must not feel.
     template <class PixelOf>
     __device__ __forceinline__ void offset_spreads(const Output &o, PixelOf pixel_of) {
-        if (!Element<T>::PAIRED || !o.spreads)
+        if (!o.spreads)
             return;
 #pragma unroll
         for (int row = 0; row < 2 * MI; row++) {

@@ -86,7 +86,8 @@ CI_DEVICE void compute(const Params &q) {
     fetcher.aim(first_step + STAGES - 1);
     if (part == 0) {
         results.add_residual(q.output, channel, end, pixel_of);
-        results.offset_spreads(q.output, pixel_of);
+        if (Element<T>::PAIRED)
+            results.offset_spreads(q.output, pixel_of);
     }
     fetcher.template land<STAGES - 2>(ring, steps > 0);
     fetcher.trim(ring, first_step);

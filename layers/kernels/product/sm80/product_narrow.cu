@@ -97,7 +97,7 @@ CI_DEVICE void finish(const float (&sums)[MI][2 * PAIRS][4], const Params &p, co
         uint32_t y = threadIdx.x / 32 * WARP_PIXELS + 8 * row + threadIdx.x % 32 / 4;
         const int x = tile.x + p.tile_w.take_remainder(y);
         pixels[row] = (int)y < min(p.tile_h, p.out_h - tile.y) && x < p.out_w
-                          ? (tile.image * p.out_h + tile.y + y) * p.out_w + x
+                          ? (tile.image * p.out_h + tile.y + (int)y) * p.out_w + x
                           : -1;
     }
     const auto exists = [&](int quad) { return pixels[quad / PAIRS] >= 0 && channel + quad % PAIRS * 16 < o.channels; };
