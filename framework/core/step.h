@@ -71,6 +71,8 @@ typedef struct ci_impl {
  * precision for it, or if fusion is off. Setting step->node_count back uncovers the latest nodes. */
 bool ci_cover(ci_step *step, ci_node *node);
 bool ci_covers(const ci_step *step, const ci_node *node);
+/* Has an earlier node with arithmetic, such as a convolution, offered to compute this one as well? */
+bool ci_is_absorbed(const ci_step *step, const ci_node *node);
 /* The one node that reads this one, or NULL if there are more. */
 ci_node *ci_sole_reader(const ci_node *node);
 /* Is it a layer of the type with this name? */

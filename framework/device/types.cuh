@@ -57,19 +57,19 @@ static cinfer_status with_index(int index, Use use) {
     return use.template operator()<COUNT - 1>();
 }
 
-// For a kernel's few stores whose type is known only when it runs.
-static __device__ __forceinline__ void store_as(ci_dtype dtype, void *data, int64_t offset, float value) {
-    switch (dtype) {
-    case CI_F32:
-        ((float *)data)[offset] = value;
-        return;
-    case CI_F16:
-        ((half *)data)[offset] = (half)value;
-        return;
-    case CI_BF16:
-        ((bfloat *)data)[offset] = (bfloat)value;
-        return;
-    default:
+// with_any_type inside a kernel, for a tensor whose type is known only when it runs.
+template <class Use>
+static __device__ __forceinline__ void on_any_type(ci_dtype dtype, Use use) {
+    if (dtype == CI_F16)
+        use.template operator()<half>();
+    else if (dtype == CI_F32)
+        use.template operator()<float>();
+    else if (dtype == CI_BF16)
+        use.template operator()<bfloat>();
+    else
         __trap();
-    }
+}
+
+static __device__ __forceinline__ void store_as(ci_dtype dtype, void *data, int64_t offset, float value) {
+    on_any_type(dtype, [&]<class T>() { ((T *)data)[offset] = (T)value; });
 }

@@ -16,6 +16,7 @@ enum { REASON_BYTES = 256 };
 typedef struct {
     char reason[REASON_BYTES]; /* why an implementation declined it */
     bool shortened;            /* its implementations have been asked for shorter matches too */
+    bool absorbed;             /* see ci_is_absorbed */
     const ci_step *first;      /* offer that covers it */
     uint32_t companions;       /* those nodes of `first` that all its offers cover */
     const ci_node *leader;     /* the earliest node that is never run without it */
@@ -44,6 +45,8 @@ bool ci_cover(ci_step *step, ci_node *node) {
     step->nodes[step->node_count++] = node;
     return true;
 }
+
+bool ci_is_absorbed(const ci_step *step, const ci_node *node) { return step->offers->records[node->index].absorbed; }
 
 int ci_first_written(const ci_step *step) {
     int first = INT_MAX;
@@ -107,6 +110,8 @@ void ci_offer_variant(const ci_step *step, double cost, const char *name_format,
     offer->cost = cost;
     offer->offers = NULL;
     offers->all[offers->count++] = offer;
+    for (int i = 0; step->node->type->flops && i < step->node_count; i++)
+        offers->records[step->nodes[i]->index].absorbed |= step->nodes[i]->index > step->node->index;
 }
 
 void ci_offer(const ci_step *step, double cost) { ci_offer_variant(step, cost, "%s", ""); }

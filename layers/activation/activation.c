@@ -82,7 +82,8 @@ static ci_score_effect scores(const void *activation) {
     return function == CI_SIGMOID || function == CI_HARD_SIGMOID ? CI_MAKES_SIGMOID : CI_CHANGES_SCORES;
 }
 
-static const ci_impl *const impls[] = {CI_CPU_AND_CUDA("activation", .run = run) CI_IF_CUDA(&ci_activation_cudnn) NULL};
+static const ci_impl *const impls[] = {CI_ELEMENTWISE_IMPLS("activation", .run = run) CI_IF_CUDA(&ci_activation_cudnn)
+                                           NULL};
 
 const ci_layer_type ci_activation_type = {
     .name = "activation",

@@ -40,23 +40,33 @@ static cinfer_status fill(const void *argument, void *memory) {
     return CINFER_OK;
 }
 
-static cinfer_status prepare(ci_step *step) {
-    const ci_node *node = step->node;
+cinfer_status ci_batch_norm_constants(ci_step *step, const ci_node *node, const float **scales, const float **shifts) {
     const size_t bytes = 2 * (size_t)shifts_at(node) * sizeof(float);
-    return ci_constant(step, node, "scale and shift", bytes, fill, node, step->state);
+    CI_TRY(ci_constant(step, node, "scale and shift", bytes, fill, node, (const void **)scales));
+    *shifts = *scales + shifts_at(node);
+    return CINFER_OK;
+}
+
+typedef struct {
+    const float *scales, *shifts;
+} constants;
+
+static cinfer_status prepare(ci_step *step) {
+    constants *c = step->state;
+    return ci_batch_norm_constants(step, step->node, &c->scales, &c->shifts);
 }
 
 static cinfer_status run(ci_step *step) {
     const ci_tensor *like = &step->node->tensor;
-    const float *values = *(const void **)step->state;
-    const ci_tensor scale = ci_per_channel(like, values, like->shape.dims[1]);
-    const ci_tensor shift = ci_per_channel(like, values + shifts_at(step->node), like->shape.dims[1]);
+    const constants *c = step->state;
+    const ci_tensor scale = ci_per_channel(like, c->scales, like->shape.dims[1]);
+    const ci_tensor shift = ci_per_channel(like, c->shifts, like->shape.dims[1]);
     return ci_finish_elementwise(step, CI_MUL_ADD, &scale, &shift);
 }
 
-static const ci_impl *const impls[] = {CI_CPU_AND_CUDA("batch_norm", .state_size = sizeof(const void *),
-                                                       .propose = ci_propose_with_activation, .prepare = prepare,
-                                                       .run = run) NULL};
+static const ci_impl *const impls[] = {CI_ELEMENTWISE_IMPLS("batch_norm", .state_size = sizeof(constants),
+                                                            .propose = ci_propose_with_activation, .prepare = prepare,
+                                                            .run = run) NULL};
 
 const ci_layer_type ci_batch_norm_type = {
     .name = "batch_norm",

@@ -21,7 +21,7 @@ static cinfer_status shape(ci_node *node) {
         return ci_finish_elementwise(step, operation, ci_input_of(step->node, 1), NULL);                               \
     }                                                                                                                  \
     static const ci_impl *const stem##_impls[] = {                                                                     \
-        CI_CPU_AND_CUDA(#stem, .propose = ci_propose_with_activation, .run = run_##stem) NULL};                        \
+        CI_ELEMENTWISE_IMPLS(#stem, .propose = ci_propose_with_activation, .run = run_##stem) NULL};                   \
     const ci_layer_type ci_##stem##_type = {.name = #stem,                                                             \
                                             .help = text ", with NumPy's broadcasting.",                               \
                                             .min_inputs = 2,                                                           \

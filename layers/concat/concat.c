@@ -36,13 +36,18 @@ static bool is_in_place(const ci_node *node, const ci_node *input, int64_t start
 static void propose(ci_step *step) {
     const ci_node *node = step->node;
     const int axis = joined_axis(node);
-    int64_t start = 0, copied = 0;
+    int64_t start = 0, copied = 0, launches = 0;
+    bool aligned = true;
     for (int i = 0; i < node->input_count; i++) {
         const int64_t size = ci_input_of(node, i)->shape.dims[axis];
-        copied += is_in_place(node, node->inputs[i], start) ? 0 : size;
+        if (!is_in_place(node, node->inputs[i], start)) {
+            copied += size, launches++;
+            aligned &= start * node->tensor.strides[axis] % ci_dtype_lanes(node->tensor.dtype) == 0;
+        }
         start += size;
     }
-    ci_offer(step, ci_roofline(step, 0.8, 1) * (double)copied / (double)node->tensor.shape.dims[axis]);
+    const double traffic = ci_roofline(step, aligned ? ci_elementwise_share(step, node) : 0.2, 1) - CI_LAUNCH_COST;
+    ci_offer(step, (double)launches * CI_LAUNCH_COST + traffic * (double)copied / (double)start);
 }
 
 static cinfer_status run(ci_step *step) {
@@ -60,7 +65,7 @@ static cinfer_status run(ci_step *step) {
     return CINFER_OK;
 }
 
-static const ci_impl *const impls[] = {CI_CPU_AND_CUDA("concat", .propose = propose, .run = run) NULL};
+static const ci_impl *const impls[] = {CI_ELEMENTWISE_IMPLS("concat", .propose = propose, .run = run) NULL};
 
 const ci_layer_type ci_concat_type = {
     .name = "concat",

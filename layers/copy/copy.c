@@ -1,5 +1,5 @@
 /* The planner puts a copy wherever a tensor must change its strides or element type, and at each port. */
-#include "common/walk.h"
+#include "kernels/elementwise/elementwise.h"
 
 extern const ci_impl ci_copy_tiled_cpu, ci_copy_cuda;
 
@@ -31,7 +31,8 @@ static cinfer_status run(ci_step *step) {
 }
 
 static const ci_impl plain = {.name = "copy_cpu", .backend = CI_CPU, .run = run};
-static const ci_impl *const impls[] = {&plain, &ci_copy_tiled_cpu, CI_IF_CUDA(&ci_copy_cuda) NULL};
+static const ci_impl *const impls[] = {&plain, &ci_copy_tiled_cpu,
+                                       CI_IF_CUDA(&ci_copy_cuda, &ci_elementwise_program) NULL};
 
 const ci_layer_type ci_copy_type = {
     .name = "copy",

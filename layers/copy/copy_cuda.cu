@@ -1,4 +1,4 @@
-#include "common/walk.h"
+#include "kernels/elementwise/elementwise.h"
 #include "kernels/parts/ptx.cuh"
 
 namespace {
@@ -48,6 +48,8 @@ bool moves_in_fours(const ci_node *to, const ci_node *from, const ci_walk &walk)
     return fits;
 }
 
+void propose(ci_step *step) { ci_offer(step, ci_roofline(step, ci_elementwise_share(step, step->node) / 2, 1)); }
+
 cinfer_status run(ci_step *step) {
     const ci_node *to = step->node, *from = to->inputs[0];
     const ci_tensor *const tensors[CI_MAX_WALKED] = {&to->tensor, &from->tensor};
@@ -70,4 +72,4 @@ cinfer_status run(ci_step *step) {
 
 } // namespace
 
-extern "C" const ci_impl ci_copy_cuda = {.name = "copy_cuda", .backend = CI_NATIVE, .run = run};
+extern "C" const ci_impl ci_copy_cuda = {.name = "copy_cuda", .backend = CI_NATIVE, .propose = propose, .run = run};

@@ -21,7 +21,7 @@ static cinfer_status run(ci_step *step) {
     return ci_move(step, &node->tensor, &backwards);
 }
 
-static const ci_impl *const impls[] = {CI_CPU_AND_CUDA("flip", .run = run) NULL};
+static const ci_impl *const impls[] = {CI_ELEMENTWISE_IMPLS("flip", .run = run) NULL};
 
 const ci_layer_type ci_flip_type = {
     .name = "flip",

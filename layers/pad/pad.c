@@ -1,28 +1,23 @@
 #include "pad/pad.h"
 
 #include "core/threads.h"
-
-typedef struct {
-    ci_ints before, after;
-    ci_pad_mode mode;
-    float value;
-} pad;
+#include "kernels/elementwise/elementwise.h"
 
 static const char *const modes[] = {"constant", "reflect", "edge", "wrap", NULL};
 
 static const ci_attr attrs[] = {
-    {"before", CI_ATTR_INTS, offsetof(pad, before), NULL, 0, CI_MAX_SIDE,
+    {"before", CI_ATTR_INTS, offsetof(ci_pad, before), NULL, 0, CI_MAX_SIDE,
      "For each axis, how much to add at its start.", .formulas = true},
-    {"after", CI_ATTR_INTS, offsetof(pad, after), NULL, 0, CI_MAX_SIDE, "For each axis, how much to add at its end.",
+    {"after", CI_ATTR_INTS, offsetof(ci_pad, after), NULL, 0, CI_MAX_SIDE, "For each axis, how much to add at its end.",
      .formulas = true},
-    {"mode", CI_ATTR_CHOICE, offsetof(pad, mode), "\"constant\"", 0, 0,
+    {"mode", CI_ATTR_CHOICE, offsetof(ci_pad, mode), "\"constant\"", 0, 0,
      "As in `numpy.pad`. PyTorch calls the last two `replicate` and `circular`.", modes},
-    {"value", CI_ATTR_FLOAT, offsetof(pad, value), "0", -INFINITY, INFINITY, "The constant."},
+    {"value", CI_ATTR_FLOAT, offsetof(ci_pad, value), "0", -INFINITY, INFINITY, "The constant."},
     {0}};
 
 static cinfer_status shape(ci_node *node) {
     CI_TRY(ci_need_rank(node, 1));
-    const pad *p = node->attrs;
+    const ci_pad *p = node->attrs;
     ci_shape *out = &node->tensor.shape;
     *out = ci_input_of(node, 0)->shape;
     if (p->before.count != out->rank || p->after.count != out->rank)
@@ -62,7 +57,7 @@ static cinfer_status ci_pad_on_cpu(ci_step *step, ci_padding *p) {
 }
 
 static cinfer_status run(ci_step *step) {
-    const pad *p = step->node->attrs;
+    const ci_pad *p = step->node->attrs;
     const ci_tensor *in = ci_input_of(step->node, 0), *out = &step->node->tensor;
     const ci_order order = ci_order_of(out);
     ci_padding padding = {p->mode, p->value, out->shape.rank, {{1, 1}, {1, 1}}, in->data, out->data};
@@ -74,7 +69,7 @@ static cinfer_status run(ci_step *step) {
     return CI_ON_DEVICE(ci_pad, step, &padding);
 }
 
-static const ci_impl *const impls[] = {CI_CPU_AND_CUDA("pad", .run = run) NULL};
+static const ci_impl *const impls[] = {CI_ELEMENTWISE_IMPLS("pad", .run = run) NULL};
 
 const ci_layer_type ci_pad_type = {
     .name = "pad",
@@ -82,7 +77,7 @@ const ci_layer_type ci_pad_type = {
     .min_inputs = 1,
     .max_inputs = 1,
     .attrs = attrs,
-    .attrs_size = sizeof(pad),
+    .attrs_size = sizeof(ci_pad),
     .shape = shape,
     .only_changes_sizes = true,
     .impls = impls,

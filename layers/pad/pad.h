@@ -7,6 +7,13 @@ CI_C_BEGIN
 
 typedef enum { CI_PAD_CONSTANT, CI_PAD_REFLECT, CI_PAD_EDGE, CI_PAD_WRAP } ci_pad_mode;
 
+/* The layer's attributes. */
+typedef struct {
+    ci_ints before, after;
+    ci_pad_mode mode;
+    float value;
+} ci_pad;
+
 typedef struct {
     int64_t in, out, before, in_stride, out_stride;
 } ci_pad_axis;

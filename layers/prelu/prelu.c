@@ -19,7 +19,7 @@ static cinfer_status run(ci_step *step) {
 }
 
 static const ci_impl *const impls[] = {
-    CI_CPU_AND_CUDA("prelu", .state_size = sizeof(const float *), .prepare = prepare, .run = run) NULL};
+    CI_ELEMENTWISE_IMPLS("prelu", .state_size = sizeof(const float *), .prepare = prepare, .run = run) NULL};
 
 const ci_layer_type ci_prelu_type = {
     .name = "prelu",

@@ -74,11 +74,27 @@ cinfer_status ci_move(ci_step *step, const ci_tensor *to, const ci_tensor *from)
     return CI_ON_DEVICE(ci_elementwise, step, &job);
 }
 
+double ci_elementwise_share(const ci_step *step, const ci_node *node) {
+    const ci_shape *shape = &node->tensor.shape;
+    if (step->context->device.index < 0 || !shape->rank)
+        return 0.8;
+    const int from_end = shape->rank - ci_order_of(&node->tensor).axes[shape->rank - 1];
+    bool has_vectors = shape->dims[shape->rank - from_end] > 2;
+    for (int i = 0; i < node->input_count; i++) {
+        const ci_tensor *input = ci_input_of(node, i);
+        const int axis = input->shape.rank - from_end;
+        has_vectors &= axis < 0 || input->shape.dims[axis] == 1 ||
+                       (input->strides[axis] <= 1 && node->inputs[i]->offset % ci_dtype_lanes(input->dtype) == 0);
+    }
+    return has_vectors ? 0.8 : 0.2;
+}
+
 void ci_propose_with_activation(ci_step *step) {
-    ci_offer(step, ci_roofline(step, 0.8, 1));
+    const double share = ci_elementwise_share(step, step->node);
+    ci_offer(step, ci_roofline(step, share, 1));
     ci_node *next = ci_sole_reader(step->node);
     if (next && ci_node_is(next, "activation") && ci_cover(step, next))
-        ci_offer(step, ci_roofline(step, 0.8, 1));
+        ci_offer(step, ci_roofline(step, share, 1));
 }
 
 cinfer_status ci_finish_elementwise(ci_step *step, ci_operation operation, const ci_tensor *second,

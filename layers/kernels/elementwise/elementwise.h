@@ -19,6 +19,14 @@ typedef struct {
 cinfer_status ci_elementwise_on_cpu(ci_step *step, const ci_elementwise *job);
 cinfer_status ci_elementwise_on_gpu(ci_step *step, const ci_elementwise *job);
 
+/* Runs any chain of such layers in one kernel: see program.cuh. */
+extern const ci_impl ci_elementwise_program;
+/* The entries of `impls` for a layer that a program can compute too. */
+#define CI_ELEMENTWISE_IMPLS(stem, ...) CI_CPU_AND_CUDA(stem, __VA_ARGS__) CI_IF_CUDA(&ci_elementwise_program)
+
+/* The share of the memory's rate at which the engine can read a node's inputs for it. */
+double ci_elementwise_share(const ci_step *step, const ci_node *node);
+
 /* A copy on the step's device, between tensors of one element type. */
 cinfer_status ci_move(ci_step *step, const ci_tensor *to, const ci_tensor *from);
 
