@@ -46,7 +46,10 @@ void ci_pass_choices(ci_plan *plan) {
     const bool gpu = plan->context->device.index >= 0;
     for (int i = 0; i < plan->node_count; i++) {
         ci_node *node = plan->nodes[i];
-        const int precision = gpu ? last_match(options->precisions, node->layer, (int)node->layer->precision) : 0;
+        /* A file widens its layers to keep them out of fp16, not to let tf32 into a run that is asked to be strict. */
+        const bool strict = options->precision == CI_FP32 && node->layer->precision == CI_TF32;
+        const int own = strict ? CI_FP32 : (int)node->layer->precision;
+        const int precision = gpu ? last_match(options->precisions, node->layer, own) : 0;
         node->precision = precision ? (ci_precision)precision : ci_net_precision(plan);
         node->backend = (ci_backend)last_match(options->backends, node->layer, gpu ? (int)node->layer->backend : 0);
         node->backend_is_binding = node->backend != CI_AUTO;

@@ -18,6 +18,7 @@ from torch.nn import functional
 import cinfer
 
 MODELS = ["resnet18", "resnet50", "mobilenet_v2", "lenet"]
+PRECISIONS = ["fp32", "tf32", "fp16", "bf16"]
 BATCHES = [1, 3, 64]
 
 
@@ -70,9 +71,14 @@ def errors(got, wanted):
 
 
 @torch.no_grad()
-def pytorch_logits(module, images, dtype):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        return copy.deepcopy(module).to("cuda", dtype)(images.to("cuda", dtype)).float().cpu().numpy()
+def pytorch_logits(module, images, precision):
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    try:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=precision == "tf32"):
+            return copy.deepcopy(module).to("cuda", dtype)(images.to("cuda", dtype)).float().cpu().numpy()
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def run(*command, **environment):
@@ -81,15 +87,14 @@ def run(*command, **environment):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("choice", ["native", "vendor", "mix"])
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_agree_with_pytorch(exported, name, precision, choice):
     path, module, images = exported(name)
-    wanted = pytorch_logits(module, images, torch.float32)
-    tolerance = 1e-4
-    if precision == "fp16":
-        tolerance = max(5e-3, 2 * errors(pytorch_logits(module, images, torch.float16), wanted).max())
-    assert errors(wanted[:1], wanted[1:2]).item() > 10 * tolerance
+    wanted = pytorch_logits(module, images, "fp32")
+    own = errors(pytorch_logits(module, images, precision), wanted).max()
+    tolerance = {"fp32": 1e-4, "fp16": max(5e-3, 2 * own)}.get(precision, 2 * own)
+    assert errors(wanted[:1], wanted[1:2]).item() > (3 if precision == "bf16" else 10) * tolerance
     net = cinfer.load(path, "cuda", precision, backend=backends(path, choice), outputs=["fc2"] * (name == "lenet"))
     worst = {batch: errors(net(images[:batch].numpy()), wanted[:batch]).max() for batch in BATCHES}
     print(f"{name} {precision} {choice}:", *(f"{error:.1e}" for error in worst.values()))
@@ -97,7 +102,7 @@ def test_logits_agree_with_pytorch(exported, name, precision, choice):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_libraries_take_all_of_resnet50s_products(exported, infer, precision):
     options = ["--shape", "3,224,224", "--precision", precision, "--backend", "cudnn", "--backend", "fc=cublas"]
     result = run(infer, "info", exported("resnet50")[0], "--device", "cuda", "--json", *options)

@@ -117,22 +117,7 @@ def test_attention_reads_one_packed_projection_with_the_batch_outermost(path):
 def test_fp16_is_the_default_where_values_fit(small, path):
     cinfer.export(small, path, X[:1])
     assert model_file(path)["precision"] == "fp16"
-
-
-@pytest.mark.parametrize(
-    ("weight", "scale", "reason"),
-    [
-        (300, 300, 'value of "0" is 9e+04'),
-        (7e4, 1e-3, 'weight of "0" reaches 7e+04'),
-        (1e-6, 1, 'value of "0" is 1e-06'),
-    ],
-)
-def test_values_near_fp16s_limits_make_fp32_the_default(path, caplog, weight, scale, reason):
-    module = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Tanh())
-    nn.init.constant_(module[0].weight, weight)
-    cinfer.export(module, path, torch.full((1, 1), float(scale)), weights="fp16")
-    assert model_file(path)["precision"] == "fp32"
-    assert reason in caplog.text
+    assert not any("precision" in layer for layer in model_file(path)["layers"])
 
 
 def test_weights_can_be_stored_as_fp16(small, path):

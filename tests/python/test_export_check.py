@@ -83,9 +83,9 @@ def test_an_example_image_goes_through_the_recipe(path, tmp_path, capsys):
     source = write_onnx(path.with_suffix(".onnx"), f"(float[2, 1, H, W] x) => (float[2, 1, 1, 1] y) {{ {body} }}")
     Image.new("RGB", (30, 20), "white").save(white := tmp_path / "white.png")
     words = [str(source), str(path), "--resize", "16,16"]
-    for more, precision in [([], "fp16"), (["--example", str(white)], "fp32")]:
+    for more, precision in [([], None), (["--example", str(white)], "tf32")]:
         assert main(words + more) == 0
-        assert model_file(path)["precision"] == precision
+        assert model_file(path)["layers"][-1].get("precision") == precision
     assert main([*words, "--example", str(source)]) == 1
     assert "the example can't be prepared" in capsys.readouterr().err
     cinfer.export(nn.Sequential(nn.Flatten(), nn.Linear(48, 2)), path, white, image={"resize": [4, 4]})

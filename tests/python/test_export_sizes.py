@@ -136,7 +136,7 @@ def test_a_fractional_scale_gives_pytorchs_pixels_at_every_width(mode, factor, p
 def test_padding_with_minus_infinity_keeps_fp16(ceil_mode, path):
     module = Function(lambda x: F.max_pool2d(as_tensorflow(x, value=-math.inf), 3, 2, ceil_mode=ceil_mode))
     cinfer.export(module, path, noise(1, 3, 16, 16))
-    assert model_file(path)["precision"] == "fp16"
+    assert not any("precision" in layer for layer in model_file(path)["layers"])
     assert layer_types(path) == ["pad"] * ceil_mode + ["pool2d"]
     assert_same(cinfer.load(path, "cpu"), module, [(2, 3, 9, 12)])
 

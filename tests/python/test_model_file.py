@@ -140,7 +140,11 @@ def test_changed_weights_are_seen_by_a_new_net_and_not_by_an_old_one(files):
         ('"version": 1', '"version": 2, "new": 0', "version 2 needs a newer cinfer"),
         ('"version": 1', '"version": "1"', '"version" is "1", but must be 1'),
         ('"weights"', '"Weights"', 'unknown key "Weights"'),
-        ('"precision": "fp32"', '"precision": "int8"', '"precision" is "int8", but must be one of fp32, tf32, fp16'),
+        (
+            '"precision": "fp32"',
+            '"precision": "int8"',
+            '"precision" is "int8", but must be one of fp32, tf32, fp16, bf16',
+        ),
         ('"batch", 3', "-1, 3", 'input "image": "shape" is [-1,3,8,8], but must be'),
         ('"exif"', '"exiff"', 'input "image": unknown key "exiff"'),
         ('"name": "act", ', "", 'layers[2]: "name" is missing'),

@@ -70,15 +70,17 @@ static subject subject_of(const arguments *args, const cinfer_model *model) {
     return s;
 }
 
-/* Plans for a batch size, or 0 for the model's own, and gives the description. An fp16 net on a GPU gets images as it
+static bool has_16_bits(const char *precision) { return !strcmp(precision, "fp16") || !strcmp(precision, "bf16"); }
+
+/* Plans for a batch size, or 0 for the model's own, and gives the description. A 16-bit net on a GPU gets images as it
  * would from a decoder there, in fp16 and channels-last. Only the description tells a model's own precision. */
 static cJSON *plan(const arguments *args, const cinfer_model *model, const subject *s, int64_t batch) {
     for (int i = 0; i < s->input_count; i++)
         choose_shape(args, model, i, batch, &s->inputs[i]);
-    const bool half = cinfer_net_device(s->net) >= 0 && (!args->precision || strcmp(args->precision, "fp16") == 0);
+    const bool half = cinfer_net_device(s->net) >= 0 && (!args->precision || has_16_bits(args->precision));
     choose_format(s, half);
     cJSON *description = report(s, false);
-    if (!half || strcmp(text(description, "precision"), "fp16") == 0)
+    if (!half || has_16_bits(text(description, "precision")))
         return description;
     cJSON_Delete(description);
     choose_format(s, false);

@@ -16,7 +16,7 @@ from .errors import ExportError, SizeNeeded
 from .formulas import Speller, spell_out
 from .graph import Graph
 from .opening import Fixed, derive, notices
-from .precision import fp16_obstacle
+from .precision import widen
 from .results import Labels, confirm_task, read_labels
 from .samples import image_input
 from .sizes import mapped
@@ -52,8 +52,8 @@ def export(
     labels:    the class names: a list, a mapping between indices and names, or a text file with one a line.
     task:      "classify", "detect" or "segment", for the first output. Labels alone mean "classify".
     decoding:  more keys for that output, such as {"scores": "sigmoid"} or {"threshold": 0.4}.
-    precision: the default on a GPU. If None, "fp16" where the example's values are well inside its range.
-    weights:   "fp16" halves the size of the weight file.
+    precision: the default on a GPU. If None, "fp16", with tf32 for the layers whose values don't fit it.
+    weights:   "fp16" or "bf16" halves the size of the weight file.
     metadata:  anything that JSON can hold.
     check:     run the written model and compare it with the original.
 
@@ -63,8 +63,8 @@ def export(
     if path.suffix != ".json":
         raise ExportError(f"{path}: the model's file name must end in .json")
     _one_of("task", task, (None, "classify", "detect", "segment"))
-    _one_of("precision", precision, (None, "fp32", "tf32", "fp16"))
-    _one_of("weights", weights, ("fp32", "fp16"))
+    _one_of("precision", precision, (None, "fp32", "tf32", "fp16", "bf16"))
+    _one_of("weights", weights, ("fp32", "fp16", "bf16"))
     if transform is not None:
         from .transforms import overridden, read_transform
 
@@ -77,14 +77,14 @@ def export(
         if image:
             graph.inputs[0].name = "image" if len(graph.inputs) == 1 else graph.inputs[0].name
         name_layers(graph)
-        obstacle = None if precision else fp16_obstacle(source, graph)
         formulas = spell_out(graph)
+        widened = widen(source, graph, by_range=not precision)
         layers, tensors = layer_entries(graph)
         document = {
             "format": "cinfer",
             "version": 1,
             "weights": path.with_suffix(".safetensors").name,
-            "precision": precision or ("fp32" if obstacle else "fp16"),
+            "precision": precision or "fp16",
             **({} if metadata is None else {"metadata": metadata}),
             "inputs": _input_entries(graph, image),
             **formulas,
@@ -95,17 +95,15 @@ def export(
         path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=path.parent, prefix=".cinfer-") as folder:
             draft = Path(folder, path.name)
-            write_export(draft, path, document, tensors, weights == "fp16")
+            write_export(draft, path, document, tensors, weights)
             try:
                 if check:
-                    self_check(source, graph, draft, weights == "fp16", result["task"] == "detect")
+                    self_check(source, graph, draft, weights, result["task"] == "detect")
             except cinfer.Error as error:
                 raise ExportError(str(error).replace(str(draft), str(path))) from None
             confirm_task(draft, document, source.examples, labels)
             _publish(draft, path)
-        for notice in filter(
-            None, (*notices(graph, source, fixed), obstacle and f"the precision is fp32, because {obstacle}")
-        ):
+        for notice in filter(None, (*notices(graph, source, fixed), *widened)):
             _log.warning("%s: %s", path, notice)
 
     source, fixed = _front_end(model, _arrays(example), image, check), Fixed()

@@ -16,8 +16,8 @@ from .samples import inputs_like
 from .sizes import evaluator
 from .tracing import BATCH, FrontEnd
 
-# Relative L2 error of one image's output. Rounding stays far below these, and a wrong layer far above.
-TOLERANCE, TOLERANCE_WITH_FP16 = 1e-3, 2e-2
+# One image's relative L2 error, by the weights' type. Rounding stays far below these, and a wrong layer far above.
+TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}
 # A part of an output is judged as if it were at least this large, as scores under it decide nothing.
 FAINTEST_PART = 1e-2
 # The share of its inputs' size, in units of the tolerance, that rounding leaves in a result which is nearly zero.
@@ -149,12 +149,12 @@ class _Trial:
         return measured
 
 
-def self_check(source: FrontEnd, graph: Graph, path: Path, half: bool, detects: bool) -> None:
+def self_check(source: FrontEnd, graph: Graph, path: Path, weights: str, detects: bool) -> None:
     """Runs the model at `path` on the CPU: on the example, and then at other sizes that it takes.
 
     A failure raises SizeNeeded while sizes are open, since the source may treat a symbol unlike a number.
     """
-    tolerance, hints = TOLERANCE_WITH_FP16 if half or source.half else TOLERANCE, graph.scope.hints
+    tolerance, hints = max(TOLERANCES[weights], TOLERANCES["fp16" if source.half else "fp32"]), graph.scope.hints
     net = cinfer.load(path, device="cpu")
     for sizes in [hints, *other_sizes(graph)]:
         trial = _Trial(source, graph, path, sizes, tolerance)

@@ -56,8 +56,12 @@ def _parser() -> argparse.ArgumentParser:
     add("output", metavar="OUT.json", type=Path, help="the model file; the weights go beside it")
     add("--shape", type=_sizes, action="append", metavar="N,C,H,W", help="an input's shape, once for each input")
     add("--example", type=Path, metavar="IMAGE", help="a typical image, for the check and the choice of precision")
-    add("--precision", choices=["fp32", "tf32", "fp16"], help="the default on a GPU (default: fp16 if values fit)")
-    add("--weights", choices=["fp32", "fp16"], default="fp32", help="how weights are stored (default: fp32)")
+    add(
+        "--precision",
+        choices=["fp32", "tf32", "fp16", "bf16"],
+        help="the default on a GPU (default: fp16 where values fit)",
+    )
+    add("--weights", choices=["fp32", "fp16", "bf16"], default="fp32", help="how weights are stored (default: fp32)")
     add("--no-check", dest="check", action="store_false", help="skip the comparison with the original")
     add = parser.add_argument_group("fine-tuned models").add_argument
     add("--checkpoint", type=Path, metavar="FILE", help="weights to use instead of the published ones")

@@ -20,6 +20,7 @@ Array = NDArray[Any]
 MAX_RANK = 8
 REARRANGEMENTS = ("reshape", "flatten", "permute")
 VIEW_TYPES = (*REARRANGEMENTS, "slice", "expand")
+PRODUCTS = ("conv2d", "conv_transpose2d", "dense")
 # The attributes that the model file lets be formulas.
 _FORMULAS = {
     "conv2d": ("padding",),
@@ -52,6 +53,7 @@ class Layer:
     origin: Origin
     name: str = ""
     follows: frozenset[str] | None = None  # the open sizes that decide its values, if no input's values do
+    in_fp32: bool = False  # the source computes it in fp32 even when the rest is narrower
 
 
 @dataclass

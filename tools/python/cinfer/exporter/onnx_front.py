@@ -13,12 +13,12 @@ import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from . import onnx_sizes, uniform
+from . import onnx_sizes, regions, uniform
 from .errors import ExportError, MissingOperations, ShapeError, SizeNeeded, Unsupported, first_line
-from .graph import Array, Graph, Origin
+from .graph import Array, Graph, Layer, Origin
 from .onnx_ops import FLOAT_TYPES, SIZE_INPUTS, NanTest, operation_for
 from .onnx_sizes import Numbers, elements_of
 from .ops import integers
@@ -230,6 +230,8 @@ class _Converter:
         self.source, self.graph = source, Graph(scope)
         self.single = single  # if the file fixes the batch at 1 and we don't: each tensor's shape at that batch
         self.types: dict[str, np.dtype[Any]] = {}  # of the layers that stand for integers or truths
+        self.regions: dict[str, regions.Region | None] = {}
+        self.halves = {x.name for x in source.inputs if x.type.tensor_type.elem_type == TensorProto.FLOAT16}
         self.missing = MissingOperations()
         self.values: dict[str, Any] = {"": None, **source.constants}
 
@@ -251,7 +253,7 @@ class _Converter:
         for node in _in_order(graph.node):
             origin = self.graph.origin = _origin(node)
             self.graph.scope.place = f'{node.op_type} "{node.name or node.output[0]}"'
-            args = self._read(node.input)
+            args, first_new = self._read(node.input), len(self.graph.layers)
             try:
                 results = self._evaluate(node, args)
                 if any(node.output[len(results) :]):
@@ -267,7 +269,28 @@ class _Converter:
             for name, result in zip(node.output, results, strict=False):
                 if name:
                     self.values[name] = settle(self.graph, result, name)
+            if any(isinstance(x, View) and x.base.follows is None for x in results):
+                self._follow_region(node, self.graph.layers[first_new:])
         return self._read([value.name for value in graph.output])
+
+    def _follow_region(self, node: onnx.NodeProto, layers: list[Layer]) -> None:
+        """A cast from fp16 opens a sure region, whose weights are as wide as its tensors."""
+        read = [self.regions.get(name) for name in node.input]
+        half = any(name in self.halves for name in node.input)
+        if node.op_type == "Cast":
+            was_half, region = half, read[0]
+            half = helper.get_node_attr_value(node, "to") == TensorProto.FLOAT16
+            if half or was_half:
+                region = None if half else regions.opened(region)
+            elif not (region and region.sure):
+                region = regions.toggled(region)
+        elif node.op_type == "CastLike":
+            regions.closed(read[0])
+            half, region = node.input[1] in self.halves, read[1]
+        else:
+            region = regions.extended(read, layers, wide_weights=True)
+        self.regions |= dict.fromkeys(node.output, region)
+        self.halves.update(filter(None, node.output) if half else ())
 
     def _evaluate(self, node: onnx.NodeProto, args: list[Any]) -> list[Any]:
         attrs = {attribute.name: _attribute(attribute) for attribute in node.attribute}

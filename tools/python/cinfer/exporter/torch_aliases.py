@@ -12,6 +12,7 @@ import torch
 from . import ops
 from .errors import Unsupported
 from .graph import Graph
+from .regions import Region
 from .torch_ops import OPERATIONS, UNCHANGED
 from .views import Value, View, permute, reshape, unsqueeze
 
@@ -57,12 +58,17 @@ class Slot:
 
     def __init__(self, real: torch.Tensor, view: View | None, source: tuple[Slot, Derivation] | None = None) -> None:
         self.real, self._view, self._source = real, view, source
+        self.region: Region | None = None
         self._root: Slot = source[0]._root if source else self
         self._writes: int = self._root._writes if source else 0
 
     @property
     def in_constant_memory(self) -> bool:
         return self._root._view is None
+
+    @property
+    def from_input(self) -> bool:
+        return self._view is not None and self._view.base.follows is None
 
     def view(self, graph: Graph) -> View | None:
         if self._source and self._writes != self._root._writes:

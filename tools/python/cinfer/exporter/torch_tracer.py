@@ -13,9 +13,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from . import uniform
+from . import regions, uniform
 from .errors import ExportError, MissingOperations, SizeNeeded, Unsupported
-from .graph import Array, Graph, Origin
+from .graph import Array, Graph, Layer, Origin
 from .sizes import formulas_in, hint, names_in
 from .torch_aliases import Derivation, Slot
 from .torch_ops import OPERATIONS, UNCHANGED
@@ -47,6 +47,12 @@ def _leaves(value: Any) -> list[Any]:
 def _by_name(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     schema = operation._schema.arguments
     return {a.name: a.default_value for a in schema} | {a.name: x for a, x in zip(schema, args, strict=False)} | kwargs
+
+
+def _autocast_is_off() -> bool:
+    """Is this inside `torch.autocast(..., enabled=False)`?"""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0 and not any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
 
 
 class Traced(torch.Tensor):
@@ -91,7 +97,10 @@ class Traced(torch.Tensor):
                 named = list(_by_name(operation, args, kwargs).values())[: len(operation._schema.arguments)]
                 with torch.utils._python_dispatch._disable_current_modes():
                     return args[0].tracer.operate(operation, (*named[:2], named[2] or [], *named[3:]), {})
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if name == "float" and isinstance(result, Traced) and result.slot.from_input:
+                result.slot.region = regions.opened(result.slot.region)
+            return result
 
 
 class Tracer(TorchDispatchMode):
@@ -104,6 +113,7 @@ class Tracer(TorchDispatchMode):
         self.parameters = {id(parameter): name for name, parameter in module.named_parameters()}
         self.constants: dict[int, Slot] = {}  # the slots of plain tensors, by their ids
         self.arrays: dict[int, tuple[torch.Tensor, Array]] = {}
+        self.cast: set[int] = set()  # the ids of the constants that the module has cast
         for path, part in module.named_modules():
             if not isinstance(part, torch.jit.ScriptModule):
                 part.register_forward_pre_hook(lambda *_, path=path: self._move_to([*self.paths, path]), prepend=True)
@@ -166,6 +176,8 @@ class Tracer(TorchDispatchMode):
             if writes:
                 self.arrays.clear()
             real = operation(*real_args, **real_kwargs)
+            if name in ("to", "type_as"):
+                self.cast.add(id(self._slot(real).real))
             if writes or not any(result.alias_info for result in operation._schema.returns):
                 return args[0] if writes and real is real_args[0] else real
             return self._results(real, None, name, args, _walk(from_torch, (args[1:], kwargs)))
@@ -180,6 +192,7 @@ class Tracer(TorchDispatchMode):
         if writes:
             self.arrays.clear()
         real = operation(*real_args, **real_kwargs)
+        first_new = len(self.graph.layers)
         try:
             result = self._translate(operation, name, (real_args, real_kwargs), values, real)
             if writes:
@@ -188,7 +201,29 @@ class Tracer(TorchDispatchMode):
             self.missing.add(name, error, self.module, sizes_behind(_leaves(values)))
             result = _walk(lambda x: stand_in(tuple(x.shape)) if isinstance(x, torch.Tensor) else x, real)
         self._move_to(self.paths)
-        return target if writes else self._results(real, result, name, args, values and (values[0][1:], values[1]))
+        results = target if writes else self._results(real, result, name, args, values and (values[0][1:], values[1]))
+        if slots := [x.slot for x in _leaves(results) if isinstance(x, Traced) and x.slot.from_input]:
+            region = self._region(
+                operation, [target] if writes else _leaves((args, kwargs)), self.graph.layers[first_new:]
+            )
+            for slot in slots:
+                slot.region = region
+        return results
+
+    def _region(self, operation: Any, arguments: list[Any], layers: list[Layer]) -> regions.Region | None:
+        """That of an operation's results."""
+        read = [x.slot.region if isinstance(x, Traced) else None for x in arguments]
+        aten = torch.ops.aten
+        if operation is aten.type_as.default:
+            regions.closed(read[0])
+            return read[1]
+        if operation in (aten.to.dtype, aten.to.device):
+            return regions.toggled(read[0])
+        if operation.overloadpacket is not aten.to and any(x is torch.float32 for x in arguments):
+            read.append(regions.Region())  # such as sum(dtype=torch.float32)
+        if not any(read):
+            return None
+        return regions.extended(read, layers, _autocast_is_off() or any(id(x) in self.cast for x in arguments))
 
     def _translate(self, operation: Any, name: str, real_call: Any, values: Any, real: Any) -> Any:
         if values is None:

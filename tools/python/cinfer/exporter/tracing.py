@@ -87,6 +87,7 @@ def _pack_projections(graph: Graph, attention: Layer) -> None:
         features = len(weights["weight"])
         shape = (*source.shape[:-1], features)
         packed = Layer("dense", [source], {"out_features": features}, weights, shape, Origin(parent, "qkv"))
+        packed.in_fp32 = any(part.in_fp32 for part in parts)
         graph.layers.insert(min(map(graph.layers.index, parts)), packed)
         start = 0
         for part in parts:

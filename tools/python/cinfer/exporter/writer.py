@@ -67,22 +67,29 @@ def layer_entries(graph: Graph) -> tuple[list[dict[str, Any]], dict[str, Array]]
     return entries, weights
 
 
-def _stored(weights: dict[str, Array], half: bool) -> dict[str, Array]:
-    """With `half`, matrices and kernels that fit in fp16 are stored so. The rest take little room."""
+def _stored(weights: dict[str, Array], layers: list[dict[str, Any]], kind: str) -> dict[str, Array]:
+    """Matrices and kernels are stored as `kind`, if they fit and no wider layer uses them. The rest are small."""
+    narrow: Any = np.float16 if kind == "fp16" else np.float32
+    if kind == "bf16":
+        import ml_dtypes
+
+        narrow = ml_dtypes.bfloat16
+    largest = FP16_MAX if kind == "fp16" else np.inf
+    wide = {layer.get("weights", layer["name"]) + ".weight" for layer in layers if "precision" in layer}
 
     def stored(name: str, values: Array) -> Array:
-        halved = half and values.ndim > 1 and name.endswith(".weight") and np.abs(values).max() < FP16_MAX
-        return np.asarray(values, np.float16 if halved else np.float32, order="C")
+        suited = kind != "fp32" and values.ndim > 1 and name.endswith(".weight") and name not in wide
+        return np.asarray(values, narrow if suited and np.abs(values).max() < largest else np.float32, order="C")
 
     return {name: stored(name, values) for name, values in weights.items()}
 
 
-def write_export(draft: Path, final: Path, model: dict[str, Any], weights: dict[str, Array], half: bool) -> None:
+def write_export(draft: Path, final: Path, model: dict[str, Any], weights: dict[str, Array], kind: str) -> None:
     """Writes both files at `draft`, marked with a digest of them, by which the library tells that they are a pair."""
-    weights, path = _stored(weights, half), draft.with_suffix(".safetensors")
+    weights, path = _stored(weights, model["layers"], kind), draft.with_suffix(".safetensors")
     digest = hashlib.sha256(repr((model["layers"], list(weights))).encode())
     for values in weights.values():
-        digest.update(values.data)
+        digest.update(values.reshape(-1).view(np.uint8).data)
     mark = digest.hexdigest()[:16]
     try:
         write_model(draft, {"format": model["format"], "version": model["version"], "export_id": mark} | model)
