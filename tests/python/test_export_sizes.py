@@ -269,3 +269,11 @@ def test_a_dynamic_yolo_makes_its_grid_for_each_size(name, device, path, monkeyp
     x = zoo.images(2, (96, 160))
     got, wanted = cinfer.load(path, device, "fp32")(x.numpy()), runtime(source)(x)
     assert max(errors(got[:, rows], wanted[:, rows]).max() for rows in (slice(4), slice(4, None))) <= 1e-3
+
+
+def test_a_query_that_is_expanded_and_then_projected_leaves_the_batch_open(path):
+    from timm.layers import AttentionPoolLatent
+
+    module = zoo.randomise(AttentionPoolLatent(16, num_heads=2), None)
+    cinfer.export(module, path, noise(1, 5, 16))
+    assert_same(cinfer.load(path, "cpu"), lambda x: pytorch(module, x), [(1, 5, 16), (3, 5, 16)])

@@ -162,6 +162,8 @@ class Tracer(TorchDispatchMode):
         return x.slot.real if isinstance(x, Traced) else hint(from_torch(x))
 
     def _is_constant(self, x: Any) -> bool:
+        if isinstance(x, Traced):  # even a view of a constant, if it is expanded to an open size
+            return False
         return self._slot(x).in_constant_memory if isinstance(x, torch.Tensor) else not isinstance(x, SYMBOLS)
 
     # ------------------------------------------------------------ operations
