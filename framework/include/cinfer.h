@@ -263,6 +263,64 @@ cinfer_status cinfer_results_mask(const cinfer_results *results, int output, int
 cinfer_status cinfer_results_draw(const cinfer_results *results, int output, int row, const cinfer_image *image,
                                   uint8_t *rgb);
 
+/* ---------------------------------------------------------------- pipelines: many inputs, answered in order */
+
+/* Decodes inputs on threads of its own, and runs those of one shape in batches. Any threads may submit at once, and
+ * one at a time may take. */
+typedef struct cinfer_pipeline cinfer_pipeline;
+
+typedef enum cinfer_pipeline_setting {
+    CINFER_PIPELINE_BATCH = 0,     /* the most inputs in a run; 0, the default, goes by their size and the device */
+    CINFER_PIPELINE_DEADLINE = 1,  /* microseconds that a ready input waits for a fuller batch: 10000, or -1 for ever */
+    CINFER_PIPELINE_DECODERS = 2,  /* the most threads that decode; 0, the default, is one for each core */
+    CINFER_PIPELINE_MEMORY = 3,    /* bytes of inputs in flight: 1 GiB. One that needs more goes through alone */
+    CINFER_PIPELINE_KEEP_INPUT = 4 /* 1: answers have the pre-processed input */
+} cinfer_pipeline_setting;
+
+/* Only the library makes these, so later releases may add members at the end. */
+typedef struct cinfer_answer {
+    void *tag;                  /* as submitted */
+    cinfer_status status;       /* unless it is CINFER_OK, only the next two members are set */
+    const char *error;          /* which doesn't name the input */
+    int fatal;                  /* the model or the device is at fault, so other inputs will fail too */
+    cinfer_results *results;    /* of the input's batch */
+    int row, row_count;         /* the input's place there, and the batch's size */
+    const cinfer_image *image;  /* for cinfer_results_draw; NULL for a tensor */
+    const cinfer_tensor *input; /* the batch's, if it is kept */
+} cinfer_answer;
+
+/* The model has one input. Decoding starts with the first submission, and running with the first net. */
+cinfer_status cinfer_pipeline_create(const cinfer_model *model, cinfer_pipeline **pipeline);
+/* Takes over a net of that model, whatever the result. Each batch goes to the next free net. */
+cinfer_status cinfer_pipeline_add_net(cinfer_pipeline *pipeline, cinfer_net *net);
+cinfer_status cinfer_pipeline_set(cinfer_pipeline *pipeline, cinfer_pipeline_setting setting, int64_t value);
+/* Drops whatever is unanswered, and waits only for the decoding and the runs that have begun. */
+void cinfer_pipeline_free(cinfer_pipeline *pipeline);
+
+/* These never wait, and copy only structs: a path, bytes, pixels or elements must stay as they are until their answer
+ * is taken or the pipeline is freed. What is wrong with an input is told in its answer. */
+cinfer_status cinfer_pipeline_submit_file(cinfer_pipeline *pipeline, const char *path, void *tag);
+cinfer_status cinfer_pipeline_submit_bytes(cinfer_pipeline *pipeline, const void *bytes, size_t size, void *tag);
+cinfer_status cinfer_pipeline_submit_frame(cinfer_pipeline *pipeline, const cinfer_frame *frame, void *tag);
+/* A batch of one, as row-major float32 on the host. The recipe is not applied. */
+cinfer_status cinfer_pipeline_submit_tensor(cinfer_pipeline *pipeline, const cinfer_tensor *tensor, void *tag);
+/* Likewise, but `data` is not used: if the shape fits, a decoder thread has `read` write the elements. That returns
+ * NULL, or the input's error. */
+typedef const char *(*cinfer_read_callback)(void *tag, float *elements);
+cinfer_status cinfer_pipeline_submit_reader(cinfer_pipeline *pipeline, const cinfer_tensor *tensor,
+                                            cinfer_read_callback read, void *tag);
+/* Waits up to that long, or with -1 for ever, until the pipeline is short of work and within its memory, or closed.
+ * Returns whether it is. Submit only then, and an endless source is read no faster than its answers are taken. */
+int cinfer_pipeline_wait_for_room(cinfer_pipeline *pipeline, int milliseconds);
+/* What has been submitted no longer waits for later inputs to fill its batch. */
+void cinfer_pipeline_flush(cinfer_pipeline *pipeline);
+/* Likewise, and further submissions fail. */
+void cinfer_pipeline_close(cinfer_pipeline *pipeline);
+
+/* The next answer in the order of submission, which lives until the next such call. NULL once that many milliseconds
+ * have passed (-1 is for ever), and at once if the pipeline is closed and has given every answer. */
+const cinfer_answer *cinfer_pipeline_take(cinfer_pipeline *pipeline, int milliseconds);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

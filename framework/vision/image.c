@@ -134,16 +134,14 @@ cinfer_status ci_image_hand_over(cinfer_status status, cinfer_image made, cinfer
     return CINFER_OK;
 }
 
-cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image **image) {
-    if (image)
-        *image = NULL;
-    if (!bytes || !image)
-        return ci_fail(CINFER_ERROR_ARGUMENT, "the bytes or the image is null");
-    const ci_bytes file = {bytes, size};
+cinfer_status ci_image_decode(ci_bytes file, const ci_budget *budget, cinfer_image **image) {
+    enum { PIXEL_BYTES_WHILE_DECODING = 8 }; /* some decoders hold two more copies */
     ci_image_header header;
     const format found = format_of(file);
     CI_TRY(check_format(file, found));
     CI_TRY(read_header(file, found, &header));
+    if (budget)
+        budget->reserve(budget->user, file.size + (size_t)(header.width * header.height) * PIXEL_BYTES_WHILE_DECODING);
     cinfer_image made = {(int)header.width, (int)header.height, header.channels, ci_exif_orientation(header.exif)};
     const cinfer_status status = found.decode(file, &header, &made);
     if (status != CINFER_OK)
@@ -151,19 +149,38 @@ cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image *
     return ci_image_hand_over(status, made, image);
 }
 
-static cinfer_status load(const ci_source *source, cinfer_image **image) {
+cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image **image) {
+    if (image)
+        *image = NULL;
+    if (!bytes || !image)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "the bytes or the image is null");
+    return ci_image_decode((ci_bytes){bytes, size}, NULL, image);
+}
+
+/* A file is not read unless it starts like an image. */
+static cinfer_status load(const ci_source *source, const ci_budget *budget, cinfer_image **image) {
     uint8_t start[32];
     const ci_bytes signature = {start, source->size < sizeof start ? source->size : sizeof start};
     CI_TRY(ci_source_read(source, 0, signature.size, start));
     CI_TRY(check_format(signature, format_of(signature)));
     CI_TRY(check_file_size(source->size));
+    if (budget)
+        budget->reserve(budget->user, source->size);
     void *bytes = malloc(source->size);
     if (!bytes)
         return ci_no_memory();
     cinfer_status status = ci_source_read(source, 0, source->size, bytes);
     if (status == CINFER_OK)
-        status = cinfer_image_decode(bytes, source->size, image);
+        status = ci_image_decode((ci_bytes){bytes, source->size}, budget, image);
     free(bytes);
+    return status;
+}
+
+cinfer_status ci_image_load(const char *path, const ci_budget *budget, cinfer_image **image) {
+    ci_source source;
+    CI_TRY(ci_source_open(path, &source));
+    const cinfer_status status = load(&source, budget, image);
+    ci_source_close(&source);
     return status;
 }
 
@@ -172,12 +189,7 @@ cinfer_status cinfer_image_load(const char *path, cinfer_image **image) {
         *image = NULL;
     if (!path || !image)
         return ci_fail(CINFER_ERROR_ARGUMENT, "the path or the image is null");
-    ci_source source;
-    cinfer_status status = ci_source_open(path, &source);
-    if (status == CINFER_OK) {
-        status = load(&source, image);
-        ci_source_close(&source);
-    }
+    const cinfer_status status = ci_image_load(path, NULL, image);
     if (status != CINFER_OK)
         ci_error_prefix("%s", path);
     return status;

@@ -78,6 +78,16 @@ cinfer_status ci_image_check_size(int64_t width, int64_t height, cinfer_status s
 /* Moves a finished image to the heap, or after a failure frees its pixels. */
 cinfer_status ci_image_hand_over(cinfer_status status, cinfer_image made, cinfer_image **image);
 
+/* Is told how many bytes loading is about to hold in all, and may wait until there is room for them. */
+typedef struct {
+    void (*reserve)(void *user, size_t bytes);
+    void *user;
+} ci_budget;
+
+/* As the public calls, within a budget that may be NULL. Messages don't name the file. */
+cinfer_status ci_image_decode(ci_bytes file, const ci_budget *budget, cinfer_image **image);
+cinfer_status ci_image_load(const char *path, const ci_budget *budget, cinfer_image **image);
+
 /* The orientation in a block of EXIF data; 1 if it has none or is damaged. */
 int ci_exif_orientation(ci_bytes exif);
 

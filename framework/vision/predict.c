@@ -59,7 +59,14 @@ static cinfer_status run_images(cinfer_net *net, cinfer_image *const *images, in
     return cinfer_net_run(net, &input, 1, results->tensors, results->output_count);
 }
 
-/* A model with a fixed batch takes fewer images too: the last is repeated, and the spare rows are dropped. */
+void ci_results_keep(cinfer_results *results, int count) {
+    for (int i = 0; i < results->output_count; i++)
+        if (results->tensors[i].rank && results->tensors[i].shape[0] == results->row_count)
+            results->tensors[i].shape[0] = count;
+    results->row_count = count;
+}
+
+/* A model with a fixed batch takes fewer images too: the last is repeated. */
 static cinfer_status run_filled(cinfer_net *net, cinfer_image *const *images, int count, cinfer_results *results) {
     const int64_t size = net->model->inputs[0].shape.dims[0];
     if (!images || count < 1 || count >= size || size > INT32_MAX)
@@ -70,10 +77,7 @@ static cinfer_status run_filled(cinfer_net *net, cinfer_image *const *images, in
     for (int i = 0; i < size; i++)
         filled[i] = images[ci_min(i, count - 1)];
     CI_TRY(run_images(net, filled, (int)size, results));
-    results->row_count = count;
-    for (int i = 0; i < results->output_count; i++)
-        if (results->tensors[i].rank && results->tensors[i].shape[0] == size)
-            results->tensors[i].shape[0] = count;
+    ci_results_keep(results, count);
     return CINFER_OK;
 }
 

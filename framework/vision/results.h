@@ -17,6 +17,9 @@ struct cinfer_results {
     const cinfer_finding **pointers;
 };
 
+/* Drops the rows that only filled the batch up. */
+void ci_results_keep(cinfer_results *results, int count);
+
 /* One image's part of one output. */
 typedef struct {
     const cinfer_results *results;

@@ -23,6 +23,9 @@ endfunction()
 
 add_api_test(arguments cpu)
 add_api_test(builder cpu)
+add_api_test(pipeline "cpu;cuda")
+target_compile_definitions(api_pipeline PRIVATE
+                           BREVITY=$<IF:$<BOOL:${CINFER_EMULATOR}>,40,$<IF:$<BOOL:${CINFER_SANITIZE}>,5,1>>)
 add_api_test(run "cpu;cuda")
 add_api_test(threads "cpu;cuda")
 # Sanitizers replace malloc too, and don't allow threads after a fork. The emulator allocates as it runs, and has no

@@ -45,6 +45,13 @@ def test_workers(build, checkout):
     assert sorted(printed.splitlines()) == sorted(lines)
 
 
+def test_stream(build, checkout):
+    lines = ["samples/images/bag.png: 8 Bag", "samples/images/trouser.png: 1 Trouser"] * 300
+    paths = "absent.png\n" + "".join(line.partition(":")[0] + "\n" for line in lines)
+    done = subprocess.run([build / "samples/stream", "models/lenet.json"], input=paths, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()) == (1, lines) and done.stderr.startswith("absent.png: No such")
+
+
 def test_custom_layer(build):
     assert run(build / "samples/custom_layer") == "40 30\n"
 
@@ -60,8 +67,9 @@ def test_export_module(checkout, photo):
     assert len(cinfer.load("mine.json").predict([photo])[0]) == 3
 
 
-def test_the_embedding_page(root, build, checkout):
-    for source in examples(root, "embedding.md", "c"):
+@pytest.mark.parametrize("page", ["embedding.md", "pipeline.md"])
+def test_the_c_pages(root, build, checkout, page):
+    for source in examples(root, page, "c"):
         (checkout / "example.c").write_text(source)
         flags = [f"-I{root}/framework/include", f"-L{build}", f"-Wl,-rpath,{build}", "-lcinfer"]
         run("cc", "-std=c99", "-Wall", "-pedantic", "-Werror", "example.c", *flags, "-o", "example")

@@ -1,0 +1,134 @@
+/* Many inputs through a model. Submissions wait in a queue, decoder threads turn them into items, lanes with a net
+ * each run the items in batches, and the caller takes them in order. While one lane waits for the GPU, another stages
+ * its next batch. */
+#pragma once
+
+#include "core/model.h"
+
+#include <pthread.h>
+#include <sys/types.h>
+
+#define CI_NEVER INT64_MAX
+
+/* All that is kept for an input that waits its turn. */
+typedef struct ci_submission {
+    struct ci_submission *next;
+    void *tag;
+    size_t bytes; /* that the caller holds for it */
+    enum { CI_FROM_FILE, CI_FROM_BYTES, CI_FROM_FRAME, CI_FROM_TENSOR } kind;
+    const void *data;          /* the path, the bytes, or the copy of the struct that follows this one */
+    cinfer_read_callback read; /* of a tensor that has no elements yet */
+} ci_submission;
+
+typedef struct {
+    cinfer_results *results;
+    cinfer_tensor input; /* it has `data` only if that is kept */
+    int holders;
+} ci_batch;
+
+/* Those of one form can share a batch. */
+typedef struct {
+    bool is_image;
+    ci_shape shape; /* as a batch of one */
+} ci_form;
+
+typedef struct ci_item {
+    struct ci_item *next;
+    cinfer_pipeline *pipeline;
+    ci_submission *source;
+    int64_t number; /* from 0, in the order of submission */
+    enum { CI_READING, CI_WAITING_FOR_MEMORY, CI_READY, CI_DONE } state;
+    size_t bytes; /* of the memory budget */
+    int64_t ready_at;
+
+    cinfer_image *image;
+    float *elements; /* a tensor's: the item's own if its source has `read` */
+    ci_form form;
+    ci_batch *batch;
+    char *error;
+    cinfer_answer answer;
+} ci_item;
+
+/* The unbatched items up to `end` that can run together, with the failed ones among them. */
+typedef struct {
+    const ci_item *first; /* of the good ones */
+    ci_item *end;
+    int count; /* of the good ones */
+} ci_run;
+
+/* A decoder or a lane. */
+typedef struct ci_worker {
+    struct ci_worker *next;
+    cinfer_pipeline *pipeline;
+    pthread_t thread;
+
+    cinfer_net *net;
+    int helpers;       /* lanes that it will start on the same device */
+    ci_form planned;   /* of its latest batch */
+    int planned_count; /* the most of that form so far */
+} ci_worker;
+
+struct cinfer_pipeline {
+    cinfer_model *model;
+    pid_t process;
+    int cores;
+
+    pthread_mutex_t lock; /* guards the rest, and each item's `next`, `state` and `bytes` */
+    pthread_cond_t may_decode, has_memory, may_run, may_take, has_room;
+    int64_t settings[CINFER_PIPELINE_KEEP_INPUT + 1];
+    bool closed, stopping;
+    ci_worker *workers;
+    int decoders, idle_decoders, lanes, timing_lanes; /* `lanes` counts the helpers to come */
+
+    ci_submission *queue, **queue_end;
+    ci_item *items, **items_end; /* claimed by a decoder, and not yet given back by the caller */
+    ci_item *unbatched;          /* the first of them that no lane has taken */
+    bool first_is_taken;
+    int64_t submitted, flushed, claimed, released; /* counts from the start */
+    size_t queued_bytes, bytes;                    /* the second is the items' */
+
+    ci_run front;
+    int batch_size;
+    int64_t window;             /* the most items at once */
+    int64_t widest, widened_at; /* the largest window under these settings, and since when */
+};
+
+/* Times are microseconds on the monotonic clock. */
+int64_t ci_pipeline_now(void);
+
+/* ---------------------------------------------------------------- with the lock held */
+
+/* False once `until` has passed. */
+bool ci_pipeline_wait(cinfer_pipeline *p, pthread_cond_t *condition, int64_t until);
+/* Starts a thread, whose worker owns `net` if that succeeds. */
+cinfer_status ci_pipeline_start(cinfer_pipeline *p, void *(*body)(void *worker), cinfer_net *net, int helpers);
+bool ci_pipeline_has_room(const cinfer_pipeline *p);
+int ci_pipeline_most_decoders(const cinfer_pipeline *p);
+
+/* Each sets a thread going if there is work for one. */
+void ci_wake_a_decoder(cinfer_pipeline *p);
+void ci_wake_a_lane(cinfer_pipeline *p);
+/* Sets the batch size, and with it the window. */
+void ci_fit_window(cinfer_pipeline *p, int batch_size);
+
+/* ---------------------------------------------------------------- without it */
+
+void *ci_decoder(void *worker);
+void *ci_lane(void *worker);
+
+/* Gives the item this thread's latest error. */
+void ci_item_fail(ci_item *item, cinfer_status status, bool fatal);
+/* The bytes of its elements as float32, or 0 if its shape is absurd. */
+size_t ci_submitted_bytes(const cinfer_tensor *tensor);
+bool ci_same_form(const ci_form *a, const ci_form *b);
+
+/* How a lane runs a batch. */
+typedef struct {
+    int size;      /* at least the number of items: the last one is repeated */
+    int lone_size; /* for an item that must run alone */
+    bool keep_input;
+} ci_run_rules;
+
+/* Gives items of one form their batch, or an error. */
+void ci_run_items(cinfer_net *net, ci_item **items, int count, ci_run_rules rules);
+void ci_batch_free(ci_batch *batch);
