@@ -45,7 +45,7 @@ install_python_packages() {
 for_building=(build-essential cmake ninja-build pkg-config libcjson-dev libstb-dev libjpeg-dev libwebp-dev libtiff-dev
   zlib1g-dev)
 for_developing=(libcmocka-dev clang clang-format clang-tidy libclang-rt-dev dataset-fashion-mnist git locales
-  python3-venv ccache debootstrap)
+  python3-venv ccache debootstrap ffmpeg)
 
 case "$*" in
   "") install_packages "${for_building[@]}" ;;

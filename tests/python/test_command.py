@@ -234,6 +234,28 @@ def test_batches_are_spread_over_a_list_of_devices(tmp_path, device):
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), x)
 
 
+@pytest.mark.gpu
+def test_photos_are_spread_over_every_gpu(tmp_path):
+    gpus = [line["device"] for line in infer("devices", "--json").lines if line["device"] != "cpu"]
+    paths = [paint(tmp_path / f"{i}.png", (i, 0, 255 - i), (100 + 9 * i, 300)) for i in range(100)]
+    arguments = ["--device", ",".join(gpus * 2), "--batch", 12, "--save", "y.npy"]
+    infer(color_model(tmp_path), *paths * 10, *arguments, cwd=tmp_path, device="cuda")
+    want = [(i, 0, 255 - i) for i in range(100)] * 10
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy") * 255, want, atol=1e-3)
+
+
+def test_more_tensor_files_than_may_be_open(tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (300, 300))
+
+    names = [f"{i}.npy" for i in range(700)]
+    for i, name in enumerate(names):
+        np.save(tmp_path / name, np.array([i, -i], np.int16))
+    model = write_model(tmp_path, shape=["batch", 2])
+    infer(model, *names, "--batch", 400, "--save", "y.npy", cwd=tmp_path, preexec_fn=limit)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), np.outer(range(700), [1, -1]))
+
+
 def test_images_keep_their_own_sizes_where_the_recipe_does(tmp_path):
     paths = [paint(tmp_path / f"{i}.png", size=size) for i, size in enumerate([(8, 4), (8, 4), (4, 6), (8, 4)])]
     model = write_model(tmp_path, COPY, image={"resize": 2})

@@ -11,7 +11,7 @@ static const char help[] =
     "Runs a neural network on images or tensors, on an NVIDIA GPU or the CPU.\n"
     "\n"
     "Usage:\n"
-    "  infer MODEL.json INPUT...     images, folders or .npy tensors; - reads paths from standard input\n"
+    "  infer MODEL.json INPUT...     images, folders, .npy tensors or Y4M video; - reads paths or video\n"
     "  infer info MODEL.json         layers, shapes, parameters, fusions, backends and memory\n"
     "  infer bench MODEL.json        median and p99 latency, and images a second\n"
     "  infer profile MODEL.json      time, TFLOP/s and GB/s of each step\n"
@@ -24,7 +24,9 @@ static const char help[] =
     "  --backend [LAYER=]NAME        auto, native, cudnn, cublas or cpu; repeatable, and LAYER may be a glob\n"
     "  --tune                        choose kernels by timing them; the times are cached\n"
     "  --batch N                     inputs in one run; bench takes a list, such as 1,32,256\n"
+    "  --deadline MS                 how long an input waits for a fuller batch (default: 100 with -, else no limit)\n"
     "  --threads N                   for decoding, and for layers on the CPU (default: one a core)\n"
+    "  --yuv bt601|bt709             the colours of a video, which Y4M doesn't state (default: bt601)\n"
     "  --output LAYER                take that layer as the output; repeatable\n"
     "  --shape C,H,W                 info, bench, profile: an input's sizes, where the model leaves them open\n"
     "  --runs N                      bench: timed runs for each batch size (default: about a second's worth)\n"
@@ -35,11 +37,13 @@ static const char help[] =
     "  --save OUT.npy                the first output, raw, with a row for each input\n"
     "  --save-input IN.npy           the pre-processed input, likewise\n"
     "  --draw OUT.png                boxes or masks over the image; later images go to OUT-2.png and so on\n"
+    "  --draw OUT.y4m                the same, as the frames of a video\n"
     "  --help, --version\n"
     "\n"
     "Examples:\n"
     "  infer resnet50.json cat.jpg\n"
     "  find photos -name '*.jpg' | infer resnet50.json - --json\n"
+    "  ffmpeg -i clip.mp4 -pix_fmt yuv420p -f yuv4mpegpipe - | infer detr.json - --json\n"
     "  infer bench resnet50.json --batch 1,32,256 --precision fp16\n"
     "\n"
     "The exit status is 0, 1 if anything failed, or 2 for wrong usage.\n";
@@ -52,7 +56,9 @@ enum {
     BACKEND,
     TUNE,
     BATCH,
+    DEADLINE,
     THREADS,
+    YUV,
     OUTPUT,
     SHAPE,
     RUNS,
@@ -71,7 +77,9 @@ static const struct option flags[] = {
     {"backend", required_argument, NULL, BACKEND},
     {"tune", no_argument, NULL, TUNE},
     {"batch", required_argument, NULL, BATCH},
+    {"deadline", required_argument, NULL, DEADLINE},
     {"threads", required_argument, NULL, THREADS},
+    {"yuv", required_argument, NULL, YUV},
     {"output", required_argument, NULL, OUTPUT},
     {"shape", required_argument, NULL, SHAPE},
     {"runs", required_argument, NULL, RUNS},
@@ -147,6 +155,14 @@ static void take_flag(arguments *args, int flag, char *value) {
     case BATCH:
         args->batches = parse_numbers(flag, value, MAX_LIST, 1 << 24);
         break;
+    case DEADLINE:
+        args->deadline = strcmp(value, "0") == 0 ? 0 : parse_number(flag, value, INT32_MAX);
+        break;
+    case YUV:
+        if (strcmp(value, "bt601") != 0 && strcmp(value, "bt709") != 0)
+            usage_error("--yuv takes bt601 or bt709, not \"%s\"", value);
+        args->yuv = value;
+        break;
     case THREADS:
         args->threads = parse_number(flag, value, 1024);
         check_option(flag, cinfer_options_set_threads(args->options, args->threads));
@@ -219,6 +235,8 @@ static void check_flags(const arguments *args) {
     } rules[] = {{args->save && args->verb != RUN, "--save"},
                  {args->save_input && args->verb != RUN, "--save-input"},
                  {args->draw && args->verb != RUN, "--draw"},
+                 {args->yuv && args->verb != RUN, "--yuv"},
+                 {args->deadline >= 0 && !takes_inputs, "--deadline"},
                  {args->runs && args->verb != BENCH, "--runs"},
                  {args->shape_count && takes_inputs, "--shape"},
                  {args->batches.count > 1 && args->verb != BENCH, "a list of batch sizes"},
@@ -228,13 +246,20 @@ static void check_flags(const arguments *args) {
             usage_error("infer %s does not take %s", verb_names[args->verb], rules[i].what);
 }
 
+bool reads_standard_input(const arguments *args) {
+    bool reads = !args->input_count;
+    for (int i = 0; i < args->input_count; i++)
+        reads |= strcmp(args->inputs[i], "-") == 0;
+    return reads;
+}
+
 void parse_arguments(int argc, char **argv, arguments *args) {
     if (argc < 2) {
         fputs(help, stderr);
         fflush(stderr);
         leave(EXIT_USAGE);
     }
-    *args = (arguments){.devices = {"auto"}, .device_count = 1};
+    *args = (arguments){.devices = {"auto"}, .device_count = 1, .deadline = -1};
     require(cinfer_options_create(&args->options));
     char **words =
         memcpy(allocated(calloc((size_t)argc, sizeof *argv)), argv, (size_t)argc * sizeof *argv); /* in order */

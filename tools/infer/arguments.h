@@ -28,6 +28,8 @@ typedef struct {
     numbers batches, shapes[MAX_LIST];
     int shape_count;
     int threads, top, runs; /* 0 where not given */
+    int deadline;           /* in milliseconds, or -1 */
+    const char *yuv;        /* or NULL */
     bool json;
     const char *save, *save_input, *draw;
     const char *before_inputs; /* the word just before the first input, where a glob would put a file */
@@ -35,6 +37,8 @@ typedef struct {
 
 /* Exits after --help and --version, and on wrong usage. */
 void parse_arguments(int argc, char **argv, arguments *args);
+
+bool reads_standard_input(const arguments *args);
 
 /* The net on one of the devices. It says why if "auto" chose the CPU. */
 cinfer_net *create_net(const arguments *args, const cinfer_model *model, int device);

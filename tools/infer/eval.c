@@ -1,6 +1,8 @@
 /* infer eval */
 #include "classes.h"
+#include "idx.h"
 #include "listing.h"
+#include "npy.h"
 #include "printing.h"
 
 #include <errno.h>
@@ -92,17 +94,20 @@ static void open_folder(evaluation *e, const cinfer_model *model) {
     e->by_order = !match_folders(model, output, e->folders, e->folder_count, e->classes);
 }
 
-static void list(pipeline *p, void *user) {
+static void list(job *j, void *user) {
     const evaluation *e = user;
     for (int i = 0; i < e->folder_count; i++) {
         char *folder = join_path(e->path, e->folders[i]->d_name);
-        list_folder(p, folder, e->classes[i]);
+        list_folder(j, folder, e->classes[i]);
         free(folder);
     }
-    if (e->images.data) {
-        table *rows = allocated(malloc(sizeof *rows));
-        *rows = (table){e->images.shape[0], .images = &e->images, .labels = &e->labels};
-        pipeline_add(p, e->path, 0, NULL, rows);
+    const int64_t *shape = e->images.shape;
+    cinfer_frame frame = {shape[3] == 3 ? CINFER_PIXELS_RGB : CINFER_PIXELS_GRAY, (int)shape[2], (int)shape[1]};
+    job_expect(j, shape[0]);
+    for (int64_t row = 0; row < shape[0]; row++) {
+        frame.planes[0] = e->images.data + row * elements_of(shape + 1, e->images.rank - 1);
+        job_wait_for_room(j);
+        job_add_frame(j, new_ticket(e->path, row, e->labels.data[row]), &frame);
     }
 }
 
@@ -120,12 +125,12 @@ static void compare_counts(evaluation *e, const cinfer_tensor *output) {
 
 /* Gives NULL, or the input's error. Most inputs are settled by their top five; only the rest rank every class. */
 static const char *score(evaluation *e, const item *it, int limit) {
-    const cinfer_results *results = it->batch->results;
+    const cinfer_results *results = it->answer->results;
     if (cinfer_results_task(results, shown_output(results)) != CINFER_TASK_CLASSIFY)
         die(EXIT_FAILED, "%s: eval needs an output whose \"task\" is \"classify\"", e->args->model);
     if (e->by_order)
         compare_counts(e, cinfer_results_output(results, shown_output(results)));
-    const int label = it->source->table ? e->labels.data[it->row] : it->source->label;
+    const int label = it->ticket->label;
     const cinfer_finding *const *findings;
     int count;
     const char *error = find(it, limit, &findings, &count);
@@ -141,7 +146,7 @@ static const char *score(evaluation *e, const item *it, int limit) {
             return NULL;
         }
     if (!limit)
-        die(EXIT_FAILED, "%s: it is of class %d, but the model has %d classes", it->source->path, label, count);
+        die(EXIT_FAILED, "%s: it is of class %d, but the model has %d classes", it->ticket->path, label, count);
     return score(e, it, 0);
 }
 
@@ -162,7 +167,7 @@ int eval_command(const arguments *args, const cinfer_model *model) {
     else
         open_idx(&e, e.path, args->input_count > 1 ? args->inputs[1] : NULL);
     catch_signals();
-    pipeline_run(args, model, (job){list, deliver, &e});
+    job_run(args, model, (job_steps){list, deliver, &e});
     if (!e.count)
         die(EXIT_FAILED, "%s: it holds no image that could be run", e.path);
 

@@ -132,13 +132,13 @@ static void guard_found(void *user, const char *path, const char *problem) {
 
 void guard_outputs(const arguments *args) {
     check_names(args);
-    if (args->draw && (args->input_count != 1 || !strcmp(args->inputs[0], "-") || is_folder(args->inputs[0])))
+    inputs_may_follow = reads_standard_input(args);
+    if (args->draw && !has_extension(args->draw, "y4m") &&
+        (inputs_may_follow || args->input_count > 1 || is_folder(args->inputs[0]) ||
+         has_extension(args->inputs[0], "y4m")))
         add_later_drawings(args->draw);
-    inputs_may_follow = !args->input_count;
-    for (int i = 0; i < args->input_count; i++)
-        if (!strcmp(args->inputs[i], "-"))
-            inputs_may_follow = true;
-        else if (targets && is_folder(args->inputs[i]))
+    for (int i = 0; targets && i < args->input_count; i++)
+        if (is_folder(args->inputs[i]))
             walk_folder(args->inputs[i], guard_found, NULL);
         else
             guard_input(args->inputs[i]);

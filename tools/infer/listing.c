@@ -1,6 +1,8 @@
 #include "listing.h"
 
 #include "guard.h"
+#include "npy_file.h"
+#include "y4m.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -39,8 +41,8 @@ bool has_extension(const char *path, const char *extension) {
     return dot && strcasecmp(dot + 1, extension) == 0;
 }
 
-static void add_failure(pipeline *p, const char *path, const char *problem) {
-    pipeline_add(p, path, 0, formatted("%s", problem), NULL);
+static void add_failure(job *j, const char *path, const char *problem) {
+    job_add_failure(j, new_ticket(path, -1, 0), problem);
 }
 
 /* ---------------------------------------------------------------- folders */
@@ -119,18 +121,21 @@ static int64_t walk(const char *path, visitor visit, void *user, const ancestor 
 int64_t walk_folder(const char *path, visitor visit, void *user) { return walk(path, visit, user, NULL); }
 
 typedef struct {
-    pipeline *p;
+    job *j;
     int label;
 } destination;
 
 static void add_found(void *user, const char *path, const char *problem) {
     const destination *to = user;
     guard_input(path);
-    pipeline_add(to->p, path, to->label, problem ? formatted("%s", problem) : NULL, NULL);
+    if (problem)
+        add_failure(to->j, path, problem);
+    else
+        job_add_file(to->j, new_ticket(path, -1, to->label));
 }
 
-int64_t list_folder(pipeline *p, const char *path, int label) {
-    return walk_folder(path, add_found, &(destination){p, label});
+int64_t list_folder(job *j, const char *path, int label) {
+    return walk_folder(path, add_found, &(destination){j, label});
 }
 
 /* ---------------------------------------------------------------- tensors */
@@ -160,57 +165,106 @@ static char *fit_rows(const cinfer_model *model, npy_array *tensor) {
     return allocated(text);
 }
 
-static void list_tensor(pipeline *p, const cinfer_model *model, const char *path) {
-    table mapped = {0};
-    const char *problem = npy_open(path, &mapped.tensor);
+static void list_tensor(job *j, const cinfer_model *model, const char *path) {
+    npy_file file;
+    const char *problem = npy_open(path, &file);
     if (problem) {
-        add_failure(p, path, problem);
+        add_failure(j, path, problem);
         return;
     }
-    char *misfit = fit_rows(model, &mapped.tensor.array);
-    mapped.rows = mapped.tensor.array.shape[0];
+    char *misfit = fit_rows(model, &file.array);
     if (misfit)
-        npy_close(&mapped.tensor);
-    pipeline_add(p, path, 0, misfit, misfit ? NULL : memcpy(allocated(malloc(sizeof mapped)), &mapped, sizeof mapped));
+        add_failure(j, path, misfit);
+    else
+        job_expect(j, file.array.shape[0]);
+    shared_npy *rows = npy_share(file);
+    for (int64_t row = 0; !misfit && row < file.array.shape[0]; row++) {
+        job_wait_for_room(j);
+        job_add_row(j, new_ticket(path, row, 0), rows);
+    }
+    free(misfit);
+    npy_release(rows);
+}
+
+/* ---------------------------------------------------------------- video */
+
+/* `header` is the stream's first line. */
+static void list_video(job *j, const arguments *args, const char *path, FILE *stream, const char *header) {
+    cinfer_frame frame;
+    const char *problem = y4m_start(header, args->yuv && strcmp(args->yuv, "bt709") == 0, &frame);
+    int64_t row = 0;
+    for (void *pixels; !problem; row++) {
+        job_wait_for_room(j);
+        problem = y4m_read(stream, &frame, &pixels);
+        if (!pixels)
+            break;
+        ticket *t = new_ticket(path, row, 0);
+        frame.planes[0] = t->held = pixels;
+        job_add_frame(j, t, &frame);
+    }
+    if (problem || !row)
+        job_add_failure(j, new_ticket(path, row ? row : -1, 0), problem ? problem : "the video has no frames");
+}
+
+static void list_video_file(job *j, const arguments *args, const char *path) {
+    char header[Y4M_LINE_BYTES];
+    FILE *stream = fopen(path, "rbe");
+    if (!stream) {
+        add_failure(j, path, strerror(errno));
+        return;
+    }
+    list_video(j, args, path, stream, fgets(header, sizeof header, stream) ? header : "");
+    fclose(stream);
 }
 
 /* ---------------------------------------------------------------- arguments */
 
-static void list_path(pipeline *p, const cinfer_model *model, const char *path) {
+static void list_path(job *j, const arguments *args, const cinfer_model *model, const char *path) {
+    struct stat facts;
+    const bool found = stat(path, &facts) == 0;
     guard_input(path);
-    if (is_folder(path)) {
-        if (!list_folder(p, path, 0))
-            add_failure(p, path, "the folder holds no images");
+    if (found && S_ISDIR(facts.st_mode)) {
+        if (!list_folder(j, path, 0))
+            add_failure(j, path, "the folder holds no images");
+    } else if (found && !S_ISREG(facts.st_mode)) {
+        add_failure(j, path, "not a regular file");
     } else if (has_extension(path, "npy")) {
-        list_tensor(p, model, path);
+        list_tensor(j, model, path);
+    } else if (has_extension(path, "y4m")) {
+        list_video_file(j, args, path);
     } else {
-        pipeline_add(p, path, 0, NULL, NULL);
+        job_add_file(j, new_ticket(path, -1, 0));
     }
 }
 
-static void list_standard_input(pipeline *p, const cinfer_model *model) {
+static void list_standard_input(job *j, const arguments *args, const cinfer_model *model) {
     static const char byte_order_mark[] = "\xEF\xBB\xBF";
     char *line = NULL;
     size_t room = 0;
     for (ssize_t length; (length = getline(&line, &room, stdin)) > 0;) {
+        if (strncmp(line, Y4M_MAGIC, strlen(Y4M_MAGIC)) == 0) {
+            list_video(j, args, "-", stdin, line);
+            break;
+        }
         if (strlen(line) != (size_t)length) {
-            add_failure(p, "-", "standard input must be text with one path on each line, but has a zero byte");
+            add_failure(j, "-",
+                        "standard input must be a Y4M video, or text with one path on each line, but has a zero byte");
             break;
         }
         while (length && (line[length - 1] == '\n' || line[length - 1] == '\r'))
             line[--length] = '\0';
         const char *path = line + (strncmp(line, byte_order_mark, 3) ? 0 : 3);
         if (*path)
-            list_path(p, model, path);
+            list_path(j, args, model, path);
     }
     if (ferror(stdin))
-        add_failure(p, "-", strerror(errno));
+        add_failure(j, "-", strerror(errno));
     free(line);
 }
 
-void list_argument(pipeline *p, const cinfer_model *model, const char *path) {
+void list_argument(job *j, const arguments *args, const cinfer_model *model, const char *path) {
     if (strcmp(path, "-") == 0)
-        list_standard_input(p, model);
+        list_standard_input(j, args, model);
     else
-        list_path(p, model, path);
+        list_path(j, args, model, path);
 }

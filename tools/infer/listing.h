@@ -1,7 +1,7 @@
 /* From paths to the pipeline's inputs. */
 #pragma once
 
-#include "pipeline.h"
+#include "job.h"
 
 #include <dirent.h>
 
@@ -21,6 +21,6 @@ typedef void (*visitor)(void *user, const char *path, const char *problem);
 int64_t walk_folder(const char *path, visitor visit, void *user);
 
 /* Adds the images in and below a folder, and returns how many entries that made. */
-int64_t list_folder(pipeline *p, const char *path, int label);
-/* Adds an image, a folder or a tensor, or with "-" those that standard input names. */
-void list_argument(pipeline *p, const cinfer_model *model, const char *path);
+int64_t list_folder(job *j, const char *path, int label);
+/* Adds an image, a folder, a tensor or a video, or with "-" what standard input holds or names. */
+void list_argument(job *j, const arguments *args, const cinfer_model *model, const char *path);

@@ -83,6 +83,13 @@ const char *npy_parse(const void *bytes, size_t size, npy_array *array) {
     return (uint64_t)(array->count * array->item_bytes) > size - start - length ? truncated : NULL;
 }
 
+int64_t elements_of(const int64_t *shape, int rank) {
+    int64_t count = 1;
+    for (int axis = 0; axis < rank; axis++)
+        count *= shape[axis];
+    return count;
+}
+
 static float from_half(unsigned bits) {
     const int exponent = (int)(bits >> 10 & 31), fraction = (int)(bits & 1023);
     float size = fraction ? NAN : INFINITY;

@@ -20,6 +20,7 @@ enum { NPY_MOST_HEADER_BYTES = 12 + 10000 }; /* NumPy's own limit */
 
 /* Gives NULL, or what is wrong with a file of `size` bytes. It reads at most the first NPY_MOST_HEADER_BYTES. */
 const char *npy_parse(const void *bytes, size_t size, npy_array *array);
+int64_t elements_of(const int64_t *shape, int rank);
 /* Converts `count` elements, in row-major order, from number `first` on. */
 void npy_read(const npy_array *array, int64_t first, int64_t count, float *to);
 

@@ -2,10 +2,11 @@
 
 #include "listing.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { PIECE_BYTES = 1 << 16 };
+enum { PIECE_BYTES = 1 << 16, MOST_SHARED = 256 };
 
 static const char *read_header(npy_file *file, size_t size) {
     npy_array *array = &file->array;
@@ -33,6 +34,8 @@ const char *npy_load(const npy_file *file, int64_t first, int64_t count, float *
     npy_array array = file->array;
     if (array.data)
         return npy_read(&array, first, count, to), NULL;
+    if (array.kind == 'f' && array.item_bytes == sizeof *to && !array.big_endian)
+        return read_at(file->descriptor, array.data_at + (size_t)first * sizeof *to, (size_t)count * sizeof *to, to);
     unsigned char piece[PIECE_BYTES];
     array.data = piece;
     for (int64_t done = 0, most = PIECE_BYTES / array.item_bytes; done < count; done += most) {
@@ -49,4 +52,30 @@ const char *npy_load(const npy_file *file, int64_t first, int64_t count, float *
 void npy_close(npy_file *file) {
     free((void *)file->array.data);
     close(file->descriptor);
+}
+
+static pthread_mutex_t shared_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t one_closed = PTHREAD_COND_INITIALIZER;
+static int shared_count;
+
+shared_npy *npy_share(npy_file file) {
+    pthread_mutex_lock(&shared_lock);
+    while (shared_count == MOST_SHARED)
+        pthread_cond_wait(&one_closed, &shared_lock);
+    shared_count++;
+    pthread_mutex_unlock(&shared_lock);
+    shared_npy *shared = allocated(malloc(sizeof *shared));
+    *shared = (shared_npy){file, 1};
+    return shared;
+}
+
+void npy_release(shared_npy *shared) {
+    if (!shared || --shared->holders)
+        return;
+    npy_close(&shared->file);
+    free(shared);
+    pthread_mutex_lock(&shared_lock);
+    shared_count--;
+    pthread_cond_signal(&one_closed);
+    pthread_mutex_unlock(&shared_lock);
 }

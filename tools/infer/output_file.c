@@ -53,6 +53,11 @@ void output_write(const output_file *file, const void *bytes, size_t size) {
         fail(file);
 }
 
+void output_flush(const output_file *file) {
+    if (fflush(file->stream))
+        fail(file);
+}
+
 void output_rewind(const output_file *file) {
     if (fseek(file->stream, 0, SEEK_SET))
         fail(file);

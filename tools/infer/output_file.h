@@ -12,6 +12,7 @@ typedef struct {
 
 output_file output_open(const char *name);
 void output_write(const output_file *file, const void *bytes, size_t size);
+void output_flush(const output_file *file);
 void output_rewind(const output_file *file);
 /* Two steps, so that several files can all be safe on the disk before any replaces another. */
 void output_close(const output_file *file);

@@ -1,5 +1,7 @@
 #include "printing.h"
 
+#include "npy.h"
+
 #include <stdlib.h>
 
 enum { SHOWN_VALUES = 6 };
@@ -12,8 +14,9 @@ int shown_output(const cinfer_results *results) {
 }
 
 const char *find(const item *it, int limit, const cinfer_finding *const **findings, int *count) {
-    cinfer_results *results = it->batch->results;
-    const cinfer_status status = cinfer_results_find(results, shown_output(results), it->slot, limit, findings, count);
+    cinfer_results *results = it->answer->results;
+    const cinfer_status status =
+        cinfer_results_find(results, shown_output(results), it->answer->row, limit, findings, count);
     if (status == CINFER_ERROR_OVERFLOW)
         return cinfer_last_error();
     require(status);
@@ -21,18 +24,17 @@ const char *find(const item *it, int limit, const cinfer_finding *const **findin
 }
 
 static char *name_of(const item *it) {
-    const source *s = it->source;
-    return s->table && s->table->rows > 1 ? formatted("%s[%lld]", s->path, (long long)it->row)
-                                          : formatted("%s", s->path);
+    const ticket *t = it->ticket;
+    return t->row >= 0 && !t->is_lone ? formatted("%s[%lld]", t->path, (long long)t->row) : formatted("%s", t->path);
 }
 
 static void begin(const arguments *args, const item *it) {
     make_way_for_results();
     if (args->json) {
         fputs("{\"input\": ", stdout);
-        put_json_string(it->source->path);
-        if (it->source->table)
-            printf(", \"row\": %lld", (long long)it->row);
+        put_json_string(it->ticket->path);
+        if (it->ticket->row >= 0)
+            printf(", \"row\": %lld", (long long)it->ticket->row);
     } else {
         char *name = name_of(it);
         put_text(stdout, name, 0);
@@ -70,7 +72,7 @@ static void finding_as_text(cinfer_task task, const cinfer_finding *f, bool as_s
 void print_findings(const arguments *args, const item *it, const cinfer_finding *const *findings, int count) {
     static const char *const keys[] = {
         [CINFER_TASK_CLASSIFY] = "top", [CINFER_TASK_DETECT] = "boxes", [CINFER_TASK_SEGMENT] = "classes"};
-    const cinfer_task task = cinfer_results_task(it->batch->results, shown_output(it->batch->results));
+    const cinfer_task task = cinfer_results_task(it->answer->results, shown_output(it->answer->results));
     begin(args, it);
     if (args->json) {
         printf(", \"%s\": [", keys[task]);
@@ -88,14 +90,14 @@ void print_findings(const arguments *args, const item *it, const cinfer_finding 
 }
 
 void print_tensor(const arguments *args, const item *it) {
-    const cinfer_tensor *tensor = cinfer_results_output(it->batch->results, 0);
-    const int batched = tensor->rank && tensor->shape[0] == it->batch->input.shape[0];
+    const cinfer_tensor *tensor = cinfer_results_output(it->answer->results, 0);
+    const int batched = tensor->rank && tensor->shape[0] == it->answer->row_count;
     const int64_t count = elements_of(tensor->shape + batched, tensor->rank - batched);
     begin(args, it);
     fputs(args->json ? ", \"shape\": " : "  ", stdout);
     put_shape(stdout, tensor->shape + batched, tensor->rank - batched);
     for (int i = 0; !args->json && i < count && i < SHOWN_VALUES; i++)
-        printf(" %.6g", ((const float *)tensor->data)[batched * it->slot * count + i]);
+        printf(" %.6g", ((const float *)tensor->data)[batched * it->answer->row * count + i]);
     puts(args->json ? "}" : count <= SHOWN_VALUES ? "" : args->save ? " ..." : " ... (--save writes them all)");
 }
 

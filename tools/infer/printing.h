@@ -1,7 +1,7 @@
 /* One input's result, as text or as a line of JSON. */
 #pragma once
 
-#include "pipeline.h"
+#include "job.h"
 
 /* The output that is shown: the first with a task, else the first. */
 int shown_output(const cinfer_results *results);

@@ -1,6 +1,7 @@
 /* infer MODEL.json INPUT... */
 #include "guard.h"
 #include "listing.h"
+#include "npy_file.h"
 #include "printing.h"
 #include "saving.h"
 
@@ -13,23 +14,24 @@ typedef struct {
     const arguments *args;
     const cinfer_model *model;
     row_file files[2];
+    drawings drawn;
     int64_t delivered;
     bool failed;
 } session;
 
-static void list(pipeline *p, void *user) {
+static void list(job *j, void *user) {
     const session *s = user;
     if (!s->args->input_count)
-        list_argument(p, s->model, "-");
+        list_argument(j, s->args, s->model, "-");
     for (int i = 0; i < s->args->input_count; i++)
-        list_argument(p, s->model, s->args->inputs[i]);
+        list_argument(j, s->args, s->model, s->args->inputs[i]);
 }
 
 /* Gives NULL, or the input's error. */
-static const char *show(const session *s, const item *it) {
+static const char *show(session *s, const item *it) {
     const arguments *args = s->args;
-    const int output = shown_output(it->batch->results);
-    const cinfer_task task = cinfer_results_task(it->batch->results, output);
+    const int output = shown_output(it->answer->results);
+    const cinfer_task task = cinfer_results_task(it->answer->results, output);
     if (task == CINFER_TASK_NONE) {
         if (args->draw)
             die(EXIT_FAILED, "%s: --draw needs an output with a \"task\"", args->model);
@@ -41,26 +43,26 @@ static const char *show(const session *s, const item *it) {
     const char *error =
         find(it, args->top || task != CINFER_TASK_CLASSIFY ? args->top : DEFAULT_TOP, &findings, &count);
     if (!error && args->draw)
-        error = save_drawing(args->draw, s->delivered, it, output);
+        error = drawings_add(&s->drawn, s->delivered, it, output);
     if (!error)
         print_findings(args, it, findings, count);
     return error;
 }
 
 static void save(session *s, const item *it) {
-    const batch *b = it->batch;
-    if (!b) {
+    const cinfer_answer *a = it->answer;
+    if (it->error) {
         rows_add_missing(&s->files[OUTPUTS]);
         rows_add_missing(&s->files[INPUTS]);
         return;
     }
     /* An output without a row for each input is saved whole, once for its batch. */
-    const cinfer_tensor *output = cinfer_results_output(b->results, 0);
-    if (output->rank && output->shape[0] == b->input.shape[0])
-        rows_add(&s->files[OUTPUTS], output, it->slot, 1);
-    else if (it->slot == 0)
+    const cinfer_tensor *output = cinfer_results_output(a->results, 0);
+    if (output->rank && output->shape[0] == a->row_count)
+        rows_add(&s->files[OUTPUTS], output, it->answer->row, 1);
+    else if (it->answer->row == 0)
         rows_add(&s->files[OUTPUTS], output, 0, output->rank ? output->shape[0] : 1);
-    rows_add(&s->files[INPUTS], &b->input, it->slot, 1);
+    rows_add(&s->files[INPUTS], a->input, it->answer->row, 1);
 }
 
 static void deliver(const item *it, void *user) {
@@ -74,7 +76,9 @@ static void deliver(const item *it, void *user) {
 }
 
 /* When no input got through, the model alone may still tell the shape of the rows. */
-static void find_shapes(session *s, cinfer_net *net) {
+static void find_shapes(session *s) {
+    cinfer_net *net;
+    require(cinfer_net_create(s->model, s->args->options, &net));
     cinfer_tensor input = {0};
     int64_t by_recipe[4];
     input.rank = cinfer_model_input_shape(s->model, 0, input.shape);
@@ -114,16 +118,12 @@ static void run_together(session *s) {
     cinfer_tensor *inputs = allocated(calloc((size_t)count, sizeof *inputs));
     for (int i = 0; i < count; i++)
         inputs[i] = read_tensor(args->inputs[i]);
-    batch whole = {.input = inputs[0]};
+    cinfer_answer whole = {.row_count = inputs->rank ? (int)inputs->shape[0] : 1, .input = inputs};
     require(cinfer_net_predict_tensors(create_net(args, s->model, 0), inputs, count, &whole.results));
-
-    table rows = {.rows = whole.input.rank ? whole.input.shape[0] : 1};
-    const size_t path_bytes = strlen(args->inputs[0]) + 1;
-    source *named = allocated(calloc(1, sizeof *named + path_bytes));
-    memcpy(named->path, args->inputs[0], path_bytes);
-    named->table = &rows;
-    for (int row = 0; row < rows.rows; row++) {
-        deliver(&(item){.source = named, .row = row, .batch = &whole, .slot = row}, s);
+    ticket *named = new_ticket(args->inputs[0], 0, 0);
+    named->is_lone = whole.row_count == 1;
+    for (; whole.row < whole.row_count; named->row = ++whole.row) {
+        deliver(&(item){named, &whole}, s);
         stop_if_asked();
     }
     free(named);
@@ -133,18 +133,19 @@ static void run_together(session *s) {
 int run_command(const arguments *args, const cinfer_model *model) {
     guard_outputs(args);
     catch_signals();
-    session s = {args, model, {rows_open(args->save), rows_open(args->save_input)}};
+    session s = {args, model, {rows_open(args->save), rows_open(args->save_input)}, drawings_open(args->draw)};
     if (cinfer_model_input_count(model) > 1) {
         run_together(&s);
     } else {
-        cinfer_net *net = pipeline_run(args, model, (job){list, deliver, &s});
+        job_run(args, model, (job_steps){list, deliver, &s});
         if (!s.delivered && !args->input_count)
             usage_error(NO_INPUTS);
         if ((args->save || args->save_input) && !s.files[OUTPUTS].rank && !s.files[INPUTS].rank)
-            find_shapes(&s, net);
+            find_shapes(&s);
     }
     fflush(stdout);
     stop_if_asked();
+    drawings_commit(&s.drawn);
     rows_commit(s.files, 2);
     return s.failed ? EXIT_FAILED : 0;
 }

@@ -2,6 +2,7 @@
 
 #include "guard.h"
 #include "listing.h"
+#include "npy.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -102,25 +103,44 @@ char *drawing_name(const char *name, int64_t number) {
                       : formatted("%.*s-%lld%s", (int)(dot - name), name, (long long)number, dot);
 }
 
-const char *save_drawing(const char *name, int64_t number, const item *it, int output) {
-    if (!it->image)
+static void write_png(const char *name, int64_t number, const uint8_t *rgb, int width, int height) {
+    char *path = drawing_name(name, number);
+    guard_drawing(path);
+    output_file file = output_open(path);
+    if (!stbi_write_png_to_func(write_signed, &file, width, height, 3, rgb, 0))
+        allocated(NULL);
+    output_close(&file);
+    output_commit(&file);
+    free(path);
+}
+
+drawings drawings_open(const char *name) {
+    return name && has_extension(name, "y4m") ? (drawings){name, {output_open(name)}} : (drawings){name};
+}
+
+const char *drawings_add(drawings *to, int64_t number, const item *it, int output) {
+    const cinfer_answer *answer = it->answer;
+    if (!answer->image)
         return "--draw needs an image, not a tensor";
     int width, height;
-    require(cinfer_results_size(it->batch->results, it->slot, &width, &height));
+    require(cinfer_results_size(answer->results, answer->row, &width, &height));
     uint8_t *rgb = allocated(malloc(3 * (size_t)width * (size_t)height));
-    const cinfer_status status = cinfer_results_draw(it->batch->results, output, it->slot, it->image, rgb);
-    if (status == CINFER_OK) {
-        char *path = drawing_name(name, number);
-        guard_drawing(path);
-        output_file file = output_open(path);
-        if (!stbi_write_png_to_func(write_signed, &file, width, height, 3, rgb, 0))
-            allocated(NULL);
-        output_close(&file);
-        output_commit(&file);
-        free(path);
-    }
+    const char *error = NULL;
+    if (cinfer_results_draw(answer->results, output, answer->row, answer->image, rgb) != CINFER_OK)
+        error = cinfer_last_error();
+    else if (!to->video.file.name)
+        write_png(to->name, number, rgb, width, height);
+    else if (!y4m_write(&to->video, rgb, width, height))
+        error = "its size is not that of the drawn video's first frame";
     free(rgb);
-    return status == CINFER_OK ? NULL : cinfer_last_error();
+    return error;
+}
+
+void drawings_commit(const drawings *made) {
+    if (made->video.width) {
+        output_close(&made->video.file);
+        output_commit(&made->video.file);
+    }
 }
 
 /* ---------------------------------------------------------------- earlier files */
@@ -136,6 +156,8 @@ bool is_foreign(const char *path) {
     npy_header(NULL, 0, ours);
     if (!memcmp(start, NPY_MAGIC, strlen(NPY_MAGIC)))
         return memcmp(start, ours, (size_t)((char *)memchr(ours, '(', sizeof ours) - ours)) != 0;
+    if (!memcmp(start, Y4M_MAGIC, strlen(Y4M_MAGIC)))
+        return !memmem(start, sizeof start, Y4M_SIGNATURE, strlen(Y4M_SIGNATURE));
     return cinfer_image_format(start, sizeof start) &&
            memcmp(start + PNG_HEADER_BYTES, signature, sizeof signature - 1) != 0;
 }

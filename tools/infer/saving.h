@@ -1,8 +1,8 @@
 /* --save, --save-input and --draw. */
 #pragma once
 
-#include "output_file.h"
-#include "pipeline.h"
+#include "job.h"
+#include "y4m.h"
 
 /* A .npy file that grows by rows. With a NULL name, these do nothing. */
 typedef struct {
@@ -19,9 +19,17 @@ void rows_add_missing(row_file *rows);
 /* Finishes each file, and then puts them all in place. One without a shape is dropped. */
 void rows_commit(row_file *files, int count);
 
+/* A PNG file for each input, or one video. */
+typedef struct {
+    const char *name;
+    y4m_writer video;
+} drawings;
+
+drawings drawings_open(const char *name);
 /* Writes the picture of input number `number`, from 1. Gives NULL, or why it can't be drawn. */
-const char *save_drawing(const char *name, int64_t number, const item *it, int output);
+const char *drawings_add(drawings *to, int64_t number, const item *it, int output);
+void drawings_commit(const drawings *made);
 char *drawing_name(const char *name, int64_t number);
 
-/* Is it an image or a .npy file that the command didn't write? */
+/* Is it an image, a video or a .npy file that the command didn't write? */
 bool is_foreign(const char *path);
