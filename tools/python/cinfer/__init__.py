@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 from cinfer._library import Error, version
-from cinfer._net import Finding, Net, load
+from cinfer._net import Net, load
+from cinfer._results import Finding, Result
 
 if TYPE_CHECKING:
     from cinfer.exporter import ExportError, export
 
-__all__ = ["Error", "ExportError", "Finding", "Net", "export", "load"]
+__all__ = ["Error", "ExportError", "Finding", "Net", "Result", "export", "load"]
 
 
 def __getattr__(name: str) -> Any:

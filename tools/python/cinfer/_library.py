@@ -15,13 +15,17 @@ FLOAT32, FLOAT16 = 0, 1
 NCHW, NHWC = 0, 1
 HOST, DEVICE = 0, 1
 TASKS = (None, "classify", "detect", "segment")
-RGB, RGBA, GRAY = 0, 2, 4
+RGB, BGR, RGBA, BGRA, GRAY = range(5)
+OVERFLOW = 7
+BATCH, DEADLINE, DECODERS = 0, 1, 2
 
 Shape = c_int64 * MAX_RANK
 
 
 class Error(RuntimeError):
     """A model, an input or a device failed. The message names the cause."""
+
+    _status = 0  # the library's, if it comes from there
 
 
 class Tensor(ctypes.Structure):
@@ -61,6 +65,18 @@ class RawFinding(ctypes.Structure):
     _fields_ = (("index", c_int), ("label", c_char_p), ("score", c_double), ("box", c_float * 4), ("pixels", c_int64))
 
 
+class RawAnswer(ctypes.Structure):
+    _fields_ = (
+        ("tag", c_size_t),
+        ("status", c_int),
+        ("error", c_char_p),
+        ("fatal", c_int),
+        ("results", c_void_p),
+        ("row", c_int),
+        ("row_count", c_int),
+    )
+
+
 _STATUS = object()
 _P, _I, _S = c_void_p, c_int, c_char_p
 # Each function's result, then its arguments. A status other than 0 raises Error.
@@ -74,10 +90,11 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "model_input_shape": (_I, _P, _I, _P),
     "model_output_count": (_I, _P),
     "model_output_name": (_S, _P, _I),
+    "model_task": (_I, _P, _I),
+    "model_image_shape": (_STATUS, _P, _P, _P),
     "model_label_count": (_I, _P, _I),
     "model_label": (_S, _P, _I, _I),
     "model_metadata": (_S, _P),
-    "model_image_shape": (_STATUS, _P, _P, _P),
     "options_create": (_STATUS, _P),
     "options_free": (None, _P),
     "options_set_device": (_STATUS, _P, _S),
@@ -100,11 +117,23 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "image_load": (_STATUS, _S, _P),
     "image_decode": (_STATUS, _S, c_size_t, _P),
     "image_from_frame": (_STATUS, _P, _P),
+    "image_measure": (_STATUS, _S, c_size_t, _P, _P),
     "image_free": (None, _P),
     "results_free": (None, _P),
     "results_output": (ctypes.POINTER(Tensor), _P, _I),
     "results_task": (_I, _P, _I),
     "results_find": (_STATUS, _P, _I, _I, _I, _P, _P),
+    "pipeline_create": (_STATUS, _P, _P),
+    "pipeline_add_net": (_STATUS, _P, _P),
+    "pipeline_set": (_STATUS, _P, _I, c_int64),
+    "pipeline_free": (None, _P),
+    "pipeline_submit_file": (_STATUS, _P, _S, _P),
+    "pipeline_submit_bytes": (_STATUS, _P, _S, c_size_t, _P),
+    "pipeline_submit_frame": (_STATUS, _P, _P, _P),
+    "pipeline_wait_for_room": (_I, _P, _I),
+    "pipeline_flush": (None, _P),
+    "pipeline_close": (None, _P),
+    "pipeline_take": (ctypes.POINTER(RawAnswer), _P, _I),
 }
 
 
@@ -130,7 +159,9 @@ def _open() -> ctypes.CDLL:
 
 def _check(status: Any, *_: Any) -> Any:
     if status:
-        raise Error(decode(api.last_error()))
+        error = Error(decode(api.last_error()))
+        error._status = status
+        raise error
 
 
 class _Api:
@@ -162,6 +193,11 @@ class Handle:
 
     def __del__(self) -> None:
         self._free(self._as_parameter_)
+
+    def disown(self) -> c_void_p:
+        """Leaves this handle null."""
+        pointer, self._as_parameter_ = self._as_parameter_, c_void_p()
+        return pointer
 
 
 def encode(text: str | os.PathLike[str]) -> bytes:

@@ -1,67 +1,59 @@
 """Loading a model and running it."""
 
+import contextlib
 import copy
 import ctypes
-import itertools
 import json
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from cinfer._images import is_file, open_image
-from cinfer._library import TASKS, Error, Handle, RawFinding, Shape, Tensor, api, decode, encode
+from cinfer._images import is_image, open_image
+from cinfer._library import Error, Handle, Shape, Tensor, api, decode, encode
+from cinfer._pipeline import Job, Pipeline
+from cinfer._results import Finding, Result, outputs_of
 from cinfer._tensors import View, allocate_like, gpu_of, view_input, view_output
 
 # One choice for the whole net, or choices by layer glob, where the key None stands for the whole net.
 Choice = str | Mapping[Any, str] | None
 
 
-@dataclass(frozen=True)
-class Finding:
-    """A class, a detected box or a class in a mask, by the model's task."""
-
-    index: int
-    label: str | None
-    score: float
-    xyxy: tuple[float, ...] | None = None
-    pixels: int | None = None
-
-
 def _tensors(views: Sequence[View]) -> "ctypes.Array[Tensor]":
     return (Tensor * len(views))(*(view.tensor for view in views))
 
 
-def findings_of(results: Handle, output: int, row: int, top: int | None) -> list[Finding]:
-    task = api.results_task(results, output)
-    if top is None:
-        top = 5 if TASKS[task] == "classify" else 0
-    found, count = ctypes.POINTER(ctypes.POINTER(RawFinding))(), ctypes.c_int()
-    api.results_find(results, output, row, top, ctypes.byref(found), ctypes.byref(count))
-    return [
-        Finding(
-            raw.index,
-            None if raw.label is None else decode(raw.label),
-            raw.score,
-            tuple(raw.box) if TASKS[task] == "detect" else None,
-            raw.pixels if TASKS[task] == "segment" else None,
-        )
-        for raw in (found[i].contents for i in range(count.value))
-    ]
+def _check_inputs(name: str, images: Any, batch_size: int | None) -> None:
+    if is_image(images):
+        raise Error(f"{name} takes a list of images: put a single one in brackets")
+    if batch_size is not None and batch_size < 1:
+        raise Error(f"batch_size is {batch_size}, but must be at least 1")
 
 
 class Net:
     """A model on one device, made by `load`. Threads that share one take turns; `clone` gives each its own."""
 
-    def __init__(self, model: Handle, options: Handle, outputs: Sequence[str]) -> None:
-        self._model = model
+    def __init__(self, model: Handle, options: Handle, outputs: Sequence[str], threads: int = 0) -> None:
+        self._model, self._threads = model, threads
         self._net = Handle(api.net_create, api.net_free, model, options)
-        self._lock = threading.Lock()
+        self._start()
         own_names = [decode(api.model_output_name(model, i)) for i in range(api.model_output_count(model))]
         self.output_names = list(outputs) or own_names
+
+    def _start(self) -> None:
+        self._lock = threading.Lock()
+        self._shared: Pipeline | None = None  # by all calls of `predict`
+        self._spare: Pipeline | None = None  # from a stream that has ended, with its plans ready
+        _nets.add(self)
+
+    def _restart_in_child(self) -> None:
+        """A fork leaves the other threads behind: those of pipelines, and one that was halfway through a run."""
+        if self._lock.locked():
+            with contextlib.suppress(Error):  # a net on a GPU refuses every run here anyway
+                busy, self._net = self._net, Handle(api.net_clone, api.net_free, self._net)
+                busy.disown()  # it may be unfit even to be freed
+        self._start()
 
     @property
     def device(self) -> str:
@@ -97,72 +89,96 @@ class Net:
     def clone(self) -> "Net":
         """A net for another thread. The two share their weights."""
         clone = copy.copy(self)
-        clone._lock = threading.Lock()
         with self._lock:
             clone._net = Handle(api.net_clone, api.net_free, self._net)
+        clone._start()
         return clone
 
-    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+    def __call__(self, *inputs: Any, out: Any = None, bgr: bool = False) -> Any:
         """The raw outputs, as float32: one array, or a tuple of several.
 
-        Give one array or CUDA tensor for each input, or an image file (a path or bytes), or a list of image files.
+        Give one array or CUDA tensor for each input, or an image as in `predict`, or a list of images.
         Results stay on the GPU if the first input is there. `out` is a tensor, or several, to write them into.
         """
         first = inputs[0] if len(inputs) == 1 else None
-        files = first if isinstance(first, list | tuple) else [first]
-        if files and is_file(files[0]):
+        images = first if isinstance(first, list | tuple) else [first]
+        if images and is_image(images[0]):
             if out is not None:
-                raise Error("`out` goes with tensors, not with image files")
-            outputs = self._run_images(files)
+                raise Error("`out` goes with tensors, not with images")
+            outputs = self._run_images(images, bgr)
         else:
             outputs = self._run_tensors(inputs, out)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def predict(
-        self, images: Iterable[Any], *, top: int | None = None, output: int = 0, batch_size: int = 32
+        self, images: Iterable[Any], *, top: int | None = None, output: int = 0, batch_size: int = 32, bgr: bool = False
     ) -> list[list[Finding]]:
         """Each image's findings, best first: at most `top`, which is 5 classes or all boxes by default.
 
-        An image is a path, encoded bytes, a Pillow image or a uint8 array of RGB, RGBA or grey rows.
+        An image is a path, encoded bytes, a Pillow image or a uint8 array of RGB, RGBA or grey rows. With `bgr`,
+        arrays are in OpenCV's order.
         """
-        if is_file(images) or (isinstance(images, np.ndarray) and images.dtype == np.uint8 and images.ndim < 4):
-            raise Error("predict takes a list of images: put a single one in brackets")
-        if batch_size < 1:
-            raise Error(f"batch_size is {batch_size}, but must be at least 1")
-        findings = []
-        for batch in self._batches(images, next(iter(self.input_shapes.values()))[0] or batch_size):
-            results = self._predict(batch)
-            findings += [findings_of(results, output, row, top) for row in range(len(batch))]
-        return findings
+        _check_inputs("predict", images, batch_size)
+        results = self._run_all(Job(top, output, bgr), images, batch_size, stop_at_failure=True)
+        if error := next((result.error for result in results if result.error), None):
+            raise Error(error)
+        return [result.findings or [] for result in results]
 
-    def _batches(self, images: Iterable[Any], size: int) -> Iterator[list[Handle]]:
-        def shape_of(image: Handle) -> list[int]:
-            shape = Shape()
-            api.model_image_shape(self._model, image, shape)
-            return list(shape)
+    def stream(
+        self,
+        inputs: Iterable[Any],
+        *,
+        top: int | None = None,
+        output: int = 0,
+        batch_size: int | None = None,
+        deadline: float | None = 0.01,
+        outputs: bool = True,
+        bgr: bool = False,
+    ) -> Iterator[Result]:
+        """A result for each image of `inputs`, in order, as they come. One that fails has an `error`; the rest go on.
 
-        for _, alike in itertools.groupby(map(open_image, images), shape_of):
-            while batch := list(itertools.islice(alike, size)):
-                yield batch
+        Another thread reads `inputs`, a few batches ahead of you. An image waits up to `deadline` seconds for a fuller
+        batch, or with None for ever. `outputs=False` leaves out the raw outputs. The rest is as in `predict`.
+        """
+        _check_inputs("stream", inputs, batch_size)
+        if deadline is not None and not deadline >= 0:
+            raise Error(f"deadline is {deadline}, but must be at least 0")
+        return self._stream(
+            Job(top, output, bgr, with_outputs=outputs, needs_task=False),
+            iter(inputs),
+            batch_size,
+            None if isinstance(inputs, list | tuple) else deadline,
+        )
 
-    def _predict(self, images: list[Handle]) -> Handle:
-        pointers = (ctypes.c_void_p * len(images))(*(image._as_parameter_ for image in images))
+    def _stream(
+        self, job: Job, inputs: Iterator[Any], batch_size: int | None, deadline: float | None
+    ) -> Iterator[Result]:
         with self._lock:
-            return Handle(api.net_predict, api.results_free, self._net, pointers, len(images))
+            pipeline, self._spare = self._spare or self._new_pipeline(), None
+        pipeline.configure(batch_size, deadline)
+        yield from pipeline.stream(job, inputs)
+        self._spare = pipeline
+
+    def _run_all(self, job: Job, images: Iterable[Any], batch_size: int | None, stop_at_failure: bool) -> list[Result]:
+        with self._lock:
+            pipeline = self._shared = self._shared or self._new_pipeline()
+        pipeline.configure(batch_size, None)
+        return pipeline.run(job, images, stop_at_failure)
+
+    def _new_pipeline(self) -> Pipeline:
+        return Pipeline(self._model, self._net, min(self._threads, 1024))
 
     def _predict_tensors(self, inputs: Sequence[Any]) -> Handle:
         views = [view_input(value) for value in inputs]
         with self._lock:
             return Handle(api.net_predict_tensors, api.results_free, self._net, _tensors(views), len(views))
 
-    def _run_images(self, files: Sequence[Any]) -> list[Any]:
-        results = self._predict([open_image(file) for file in files])
-        arrays = []
-        for index in range(len(self.output_names)):
-            tensor = api.results_output(results, index).contents
-            arrays.append(np.empty(tensor.sizes, np.float32))
-            ctypes.memmove(arrays[-1].ctypes.data, tensor.data, arrays[-1].nbytes)
-        return arrays
+    def _run_images(self, sources: Sequence[Any], bgr: bool) -> list[Any]:
+        images = [open_image(source, bgr) for source in sources]
+        pointers = (ctypes.c_void_p * len(images))(*(image._as_parameter_ for image in images))
+        with self._lock:
+            results = Handle(api.net_predict, api.results_free, self._net, pointers, len(images))
+        return outputs_of(results)
 
     def _run_tensors(self, inputs: Sequence[Any], out: Any) -> list[Any]:
         outputs = [] if out is None else list(out) if isinstance(out, list | tuple) else [out]
@@ -179,6 +195,15 @@ class Net:
             output_views = [view_output(value) for value in outputs]
             api.net_run(*arguments, _tensors(output_views), len(outputs))
         return outputs
+
+
+def _after_fork() -> None:
+    for net in list(_nets):
+        net._restart_in_child()
+
+
+_nets: "weakref.WeakSet[Net]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def load(
@@ -206,4 +231,4 @@ def load(
     names = [outputs] if isinstance(outputs, str) else list(outputs or ())
     for name in names:
         api.options_add_output(options, encode(name))
-    return Net(Handle(api.model_load, api.model_free, encode(path)), options, names)
+    return Net(Handle(api.model_load, api.model_free, encode(path)), options, names, threads)

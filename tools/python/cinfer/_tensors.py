@@ -95,7 +95,7 @@ def view_input(value: Any) -> View:
         return view
     array = np.asarray(value)
     if array.dtype.kind != "f":
-        raise Error(f"an array is {array.dtype}, but must be floating point; give pixels to Net.predict")
+        raise Error(f"an array is {array.dtype}, but must be floating point, or the uint8 pixels of one image")
     half = array.dtype == np.float16
     array = np.require(array, np.float16 if half else np.float32, ["C", "ALIGNED"])
     return View(Tensor.of(array.ctypes.data, array.shape, half), array)

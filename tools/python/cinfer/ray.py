@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cinfer._images import open_image
 from cinfer._library import Error
-from cinfer._net import Finding, load
+from cinfer._net import load
+from cinfer._pipeline import Job
+from cinfer._results import Finding
 
 
 class Predictor:
@@ -23,22 +24,16 @@ class Predictor:
         self._column = column
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        opened, errors = [], []
-        for source in batch[self._column]:
-            try:
-                opened.append(open_image(source))
-                errors.append("")
-            except Error as error:
-                errors.append(str(error))
-        found = iter(self._net.predict(opened, top=1, batch_size=len(errors) or 1))
-        nothing = [Finding(-1, None, float("nan"))]
-        best = [(nothing if error else next(found) or nothing)[0] for error in errors]
+        results = self._net._run_all(Job(top=1, output=0), batch[self._column], None, stop_at_failure=False)
+        if fault := next((result.error for result in results if result.fatal), None):
+            raise Error(fault)
+        best = [(result.findings or [Finding(-1, None, float("nan"))])[0] for result in results]
         return {
             **{name: values for name, values in batch.items() if name != self._column or _is_text(values)},
             "index": np.array([finding.index for finding in best], np.int64),
             "label": np.array([finding.label or "" for finding in best], object),
             "score": np.array([finding.score for finding in best], np.float32),
-            "error": np.array(errors, object),
+            "error": np.array([result.error or "" for result in results], object),
         }
 
 

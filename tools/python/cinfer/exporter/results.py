@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import cinfer
-from cinfer._net import findings_of
+from cinfer._results import findings_of
 
 from .errors import ExportError
 

@@ -1,0 +1,170 @@
+"""The library's pipeline, fed from iterables."""
+
+import atexit
+import ctypes
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from cinfer._images import frame_of, is_file
+from cinfer._library import BATCH, DEADLINE, DECODERS, OVERFLOW, Error, Handle, RawAnswer, api, decode, encode
+from cinfer._results import Result, findings_of, outputs_of
+
+_PATIENCE_MS = 20  # Python handles Ctrl-C only between calls
+
+
+@dataclass
+class Job:
+    """One call's wishes, and the results that it has yet to hand on."""
+
+    top: int | None
+    output: int
+    bgr: bool = False
+    with_outputs: bool = False
+    needs_task: bool = True
+    submitted: int = 0
+    failed: bool = False
+    results: deque[Result] = field(default_factory=deque)
+
+    def read(self, source: Any, answer: RawAnswer, problem: str | None) -> Result:
+        error, fatal = problem or (answer.status and decode(answer.error)), bool(answer.fatal)
+        if not error:
+            try:
+                plain = not self.needs_task and not api.results_task(answer.results, self.output)
+                findings = None if plain else findings_of(answer.results, self.output, answer.row, self.top)
+                outputs = tuple(outputs_of(answer.results, answer.row, answer.row_count)) if self.with_outputs else None
+                return Result(source, findings, outputs)
+            except Error as failure:
+                error, fatal = str(failure), failure._status != OVERFLOW
+        self.failed = True
+        named = isinstance(source, str | os.PathLike) and not fatal
+        return Result(source, error=f"{os.fsdecode(source)}: {error}" if named else error, fatal=fatal)
+
+
+class _Lender(Handle):
+    """Keeps what the library borrows alive for longer than the library's pipeline."""
+
+    def __init__(self, model: Handle) -> None:
+        self.lent: dict[int, tuple[Job, Any, Any, str | None]] = {}
+        super().__init__(api.pipeline_create, api.pipeline_free, model)
+
+
+class Pipeline:
+    """Several threads may run jobs on one at once: whichever takes an answer hands it to its job."""
+
+    def __init__(self, model: Handle, net: Handle, decoders: int) -> None:
+        self._process = os.getpid()
+        self._handle, self._tags, self._taking = _Lender(model), itertools.count(), threading.Lock()
+        self._feeding = threading.RLock()  # the garbage collector may end a stream on its feeder's thread
+        self._stopped = False
+        api.pipeline_set(self._handle, DECODERS, decoders)
+        api.net_clone(net, ctypes.byref(clone := ctypes.c_void_p()))
+        api.pipeline_add_net(self._handle, clone)
+
+    def configure(self, batch_size: int | None, deadline: float | None) -> None:
+        api.pipeline_set(self._handle, BATCH, min(batch_size or 0, 1 << 24))
+        api.pipeline_set(self._handle, DEADLINE, -1 if deadline is None else round(min(deadline, 1e9) * 1e6))
+
+    def _submit(self, job: Job, source: Any) -> None:
+        arguments: tuple[Any, ...]
+        pixels = problem = None
+        try:
+            if isinstance(source, bytes | bytearray):
+                call, arguments = api.pipeline_submit_bytes, (bytes(source), len(source))
+            elif is_file(source):
+                call, arguments = api.pipeline_submit_file, (encode(source),)
+            else:
+                frame, pixels = frame_of(source, job.bgr)
+                call, arguments = api.pipeline_submit_frame, (ctypes.byref(frame),)
+        except Error as error:  # an empty file keeps the failure's place in the line
+            call, arguments, problem = api.pipeline_submit_bytes, (b"", 0), str(error)
+        tag = next(self._tags)
+        self._handle.lent[tag] = job, source, (arguments, pixels), problem
+        call(self._handle, *arguments, tag)
+        job.submitted += 1
+
+    def _take(self, is_needed: Callable[[], Any], milliseconds: int = _PATIENCE_MS) -> None:
+        if self._process != os.getpid():
+            raise Error("a stream that began before a fork belongs to the parent process")
+        with self._taking:
+            if is_needed() and (answer := api.pipeline_take(self._handle, milliseconds)):
+                job, source, _, problem = self._handle.lent.pop(answer.contents.tag)
+                job.results.append(job.read(source, answer.contents, problem))
+
+    def run(self, job: Job, inputs: Iterable[Any], stop_at_failure: bool) -> list[Result]:
+        """Feeds and takes by turns, on this thread."""
+
+        def is_full() -> bool:
+            return not api.pipeline_wait_for_room(self._handle, 0)
+
+        for source in inputs:
+            self._submit(job, source)
+            while is_full():
+                self._take(is_full)
+            if job.failed and stop_at_failure:
+                break
+        api.pipeline_flush(self._handle)
+        while len(job.results) < job.submitted:
+            self._take(lambda: len(job.results) < job.submitted)
+        self._take(lambda: not self._handle.lent, 0)  # which frees the last batch
+        return list(job.results)
+
+    def stream(self, job: Job, inputs: Iterator[Any]) -> Iterator[Result]:
+        """Another thread feeds, since the next input may come only after the answer to this one. The stream must be
+        the pipeline's only job, and stops the pipeline unless it runs to its end."""
+        endings: list[BaseException | None] = []
+
+        def feed() -> None:
+            try:
+                for source in inputs:
+                    with self._feeding:
+                        self._submit(job, source)
+                        api.pipeline_wait_for_room(self._handle, -1)
+                    if self._stopped:
+                        break
+                endings.append(None)
+            except BaseException as error:
+                endings.append(error)
+            with self._feeding:
+                api.pipeline_flush(self._handle)
+
+        given = 0
+        try:
+            _streaming.add(self)
+            threading.Thread(target=feed, name="cinfer stream", daemon=True).start()
+            while not self._stopped and (not endings or given < job.submitted):
+                self._take(lambda: True)
+                while job.results:
+                    given += 1
+                    yield job.results.popleft()
+        except BaseException:
+            self.stop()
+            raise
+        finally:
+            _streaming.discard(self)
+        self._take(lambda: True, 0)
+        if not self._stopped and endings[0]:
+            raise endings[0]
+
+    def stop(self) -> None:
+        """Frees the library's pipeline now: the feeder may wait in its source for ever."""
+        if self._process != os.getpid() or self._stopped:
+            return
+        self._stopped = True
+        api.pipeline_close(self._handle)  # which ends a wait for room
+        with self._feeding, self._taking:
+            api.pipeline_free(self._handle.disown())
+
+
+_streaming: set[Pipeline] = set()
+
+
+@atexit.register
+def _stop_streams() -> None:
+    """No run may be under way when CUDA shuts down."""
+    for pipeline in list(_streaming):
+        pipeline.stop()
