@@ -2,7 +2,7 @@
 
 #include "core/threads.h"
 
-extern const ci_impl ci_conv_transpose2d_direct, ci_conv_transpose2d_tiled;
+extern const ci_impl ci_conv_transpose2d_packed, ci_conv_transpose2d_direct, ci_conv_transpose2d_tiled;
 
 typedef struct {
     int out_channels, kernel[2], stride[2], padding[4], output_padding[2], dilation[2], groups;
@@ -44,19 +44,24 @@ static double flops(const ci_node *node) {
     return 2 * (double)(in[0] * in[2] * in[3]) * (double)ci_shape_count(&node->weights[0]->shape);
 }
 
-cinfer_status ci_transposed_describe(ci_step *step) {
-    const conv *c = step->node->attrs;
-    ci_transposed *t = step->state;
-    *t = (ci_transposed){.input = *ci_input_of(step->node, 0), .output = step->node->tensor, .groups = c->groups};
-    t->in_channels = (int)t->input.shape.dims[1];
-    t->out_channels = c->out_channels;
+ci_transposed ci_transposed_of(const ci_node *node) {
+    const conv *c = node->attrs;
+    ci_transposed t = {.input = *ci_input_of(node, 0), .output = node->tensor, .groups = c->groups};
+    t.in_channels = (int)t.input.shape.dims[1];
+    t.out_channels = c->out_channels;
     for (int axis = 0; axis < 2; axis++)
-        *(axis ? &t->columns : &t->rows) = (ci_spread){(int)t->input.shape.dims[2 + axis],
-                                                       (int)t->output.shape.dims[2 + axis],
-                                                       c->kernel[axis],
-                                                       c->stride[axis],
-                                                       c->dilation[axis],
-                                                       c->padding[axis]};
+        *(axis ? &t.columns : &t.rows) = (ci_transposed_axis){(int)t.input.shape.dims[2 + axis],
+                                                              (int)t.output.shape.dims[2 + axis],
+                                                              c->kernel[axis],
+                                                              c->stride[axis],
+                                                              c->dilation[axis],
+                                                              c->padding[axis]};
+    return t;
+}
+
+cinfer_status ci_transposed_describe(ci_step *step) {
+    ci_transposed *t = step->state;
+    *t = ci_transposed_of(step->node);
     return ci_constant_floats(step, step->node, 1, &t->bias);
 }
 
@@ -123,7 +128,7 @@ static const ci_impl plain = {.name = "conv_transpose2d_cpu",
                               .state_size = sizeof(ci_transposed),
                               .prepare = ci_transposed_prepare,
                               .run = run};
-static const ci_impl *const impls[] = {&plain,
+static const ci_impl *const impls[] = {&plain, &ci_conv_transpose2d_packed,
                                        CI_IF_CUDA(&ci_conv_transpose2d_direct, &ci_conv_transpose2d_tiled) NULL};
 
 const ci_layer_type ci_conv_transpose2d_type = {

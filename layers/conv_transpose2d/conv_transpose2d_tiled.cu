@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(THREADS) transposed_tiled(const __grid_constan
             multiply(sums, (const T *)a, (const T *)b);
         }
     };
-    const auto reaches = [](const ci_spread &s, int phase, int tap) {
+    const auto reaches = [](const ci_transposed_axis &s, int phase, int tap) {
         return (phase + s.before - tap * s.dilation) % s.stride == 0;
     };
     for (int i = 0; i < t.rows.kernel; i++)
