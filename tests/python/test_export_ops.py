@@ -40,6 +40,11 @@ def heads(x):
     return x.unflatten(2, (3, 4)).transpose(1, 2)
 
 
+def transposed_attention(x, project):
+    q, k, v = project(x).flatten(2).unflatten(1, (2, 8)).split([2, 2, 4], 2)
+    return (v @ (q.mT @ k * 0.4).softmax(-1).mT).reshape(x.shape[0], 8, *x.shape[2:])
+
+
 def spelled_attention(x, q, k, v):
     scores = (heads(q(x)) * 0.3) @ heads(k(x)).transpose(-1, -2) / 2 + ramp(3, 7, 7)
     hidden = scores.masked_fill(torch.ones(7, 7).triu(1).bool(), -math.inf)
@@ -156,6 +161,11 @@ PATTERNS = {
         Function(spelled_attention, nn.Linear(12, 12), nn.Linear(12, 12, bias=False), nn.Linear(12, 12)),
         TOKENS,
         ["dense", "attention"],
+    ),
+    "transposed_attention": (
+        Function(transposed_attention, nn.Conv2d(6, 16, 1)),
+        IMAGE,
+        ["conv2d", "attention"],
     ),
 }
 

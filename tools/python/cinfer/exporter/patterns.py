@@ -242,7 +242,18 @@ def _one_period(mask: Array, added_to: Shape, scores: Shape) -> Array | None:
 
 
 def _attention(graph: Graph, layer: Layer) -> Value | None:
-    softmax = _rows_of(view_of(graph, layer.inputs[0]), "softmax") if layer.type == "matmul" else None
+    """The softmax times the values, or the transpose of that product, which suits channels-first tensors."""
+    if layer.type != "matmul" or min(len(source.shape) for source in layer.inputs) < 2:
+        return None
+    left, right = (view_of(graph, source) for source in layer.inputs)
+    if (direct := _weighted_values(graph, left, right, layer.shape[:-2])) is not None:
+        return direct
+    transposed = _weighted_values(graph, swap(right, -1, -2), swap(left, -1, -2), layer.shape[:-2])
+    return None if transposed is None else swap(transposed, -1, -2)
+
+
+def _weighted_values(graph: Graph, weights: Value, values: Value, leading: Shape) -> Value | None:
+    softmax = _rows_of(weights, "softmax")
     if not softmax or softmax.attrs != {"axis": -1, "log": False}:
         return None
     scores, masks = view_of(graph, softmax.inputs[0]), []
@@ -251,12 +262,11 @@ def _attention(graph: Graph, layer: Layer) -> Value | None:
         masks.append((mask, added.shape))
     scores, scale = _unscaled(graph, scores)
     product = _rows_of(scores, "matmul")
-    leading = layer.shape[:-2]
-    if not product or not leading or layer.inputs[0].shape[:-2] != leading:
+    if not product or not leading or weights.shape[:-2] != leading:
         return None
     if any(source.shape[:-2] != product.shape[:-2] for source in product.inputs):
         return None
-    shape, constants = layer.inputs[0].shape, [(mask, to) for mask, to in masks if not isinstance(mask, View)]
+    shape, constants = weights.shape, [(mask, to) for mask, to in masks if not isinstance(mask, View)]
     if len(constants) == len(masks):
         parts: list[Any] = [_one_period(mask, to, shape) for mask, to in constants]
         if any(part is None for part in parts):
@@ -268,7 +278,7 @@ def _attention(graph: Graph, layer: Layer) -> Value | None:
         return None
     (q, q_scale), (k, k_scale) = (_unscaled(graph, view_of(graph, source)) for source in product.inputs)
     q, k = (reshape(graph, x, (*leading, *x.shape[-2:])) for x in (q, swap(k, -1, -2)))
-    return ops.attention(graph, q, k, view_of(graph, layer.inputs[1]), total, scale * q_scale * k_scale)
+    return ops.attention(graph, q, k, values, total, scale * q_scale * k_scale)
 
 
 _RULES = (_activation, _layer_norm, _affine, _frozen_batch_norm, _padded_window, _attention)
