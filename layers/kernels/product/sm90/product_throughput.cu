@@ -1,6 +1,7 @@
 // Hopper's kernel for large products: one persistent block on each multiprocessor. Its first warpgroup moves data, and
 // the other two take tiles in turn, so that one's epilogue runs under the other's wgmma.
 #include "kernels/product/any/spreads.cuh"
+#include "kernels/product/sm90/prologue.cuh"
 #include "kernels/product/sm90/slots.cuh"
 
 namespace {
@@ -13,6 +14,7 @@ struct Params {
     int stages, slots;
     const float *spreads; // or null
     int last_pixel;
+    Prologue prologue;
 };
 
 // After these come the stages, each a tile's pixels and then its weights, and then each consumer's slots.
@@ -22,7 +24,7 @@ struct Barriers {
     uint64_t may_start[2];
 };
 
-template <class T, int BM, int BN>
+template <class T, int BM, int BN, bool PROLOGUE>
 __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_constant__ Params p) {
 #if CI_HOPPER
     constexpr int SLOT_CHANNELS = Element<T>::STEP_CHANNELS, MI = BM / 64, NI = BN / SLOT_CHANNELS,
@@ -90,7 +92,10 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
             for (int step = 0; step < steps; step++, ring.next()) {
                 const uint32_t stage = stages + ring.index * STAGE_BYTES;
                 const uint64_t a = swizzled_operand(stage), b = swizzled_operand(stage + BM * ROW_BYTES);
-                ring.await();
+                if constexpr (PROLOGUE)
+                    p.prologue.apply<T, BM>(ring, stage, step, 1 + consumer);
+                else
+                    ring.await();
                 wgmma_fence();
 #pragma unroll
                 for (int i = 0; i < 4 * MI; i++)
@@ -128,6 +133,8 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
 
 constexpr struct Tile { int m, n; } TILES[] = {{128, 64}, {256, 64}, {64, 128}, {128, 128}, {192, 128}, {128, 192}};
 
+constexpr bool takes_prologue(const Tile &tile) { return tile.m == 128 && tile.n <= 128; }
+
 struct State {
     Params params;
     Sum sum;
@@ -144,8 +151,8 @@ void offer_tiles(ci_step *step, State &s) {
     for (s.tile = 0; s.tile < CI_COUNT(TILES); s.tile++) {
         const Tile &tile = TILES[s.tile];
         const int64_t tiles = tile_count(c, tile), columns = ci_round_up(c.out_channels, tile.n);
-        if (tiles < device.multiprocessors / 4 || tiles > CI_MAX_PIXELS / 8 ||
-            3 * columns > 4 * ci_round_up(c.out_channels, 64))
+        if ((s.params.prologue.norm && !takes_prologue(tile)) || tiles < device.multiprocessors / 4 ||
+            tiles > CI_MAX_PIXELS / 8 || 3 * columns > 4 * ci_round_up(c.out_channels, 64))
             continue;
         // Short sums want their memory for slots, long ones for stages.
         for (int slots : {s.sum.steps() > 8 ? 1 : 6, 2, 4}) {
@@ -155,6 +162,7 @@ void offer_tiles(ci_step *step, State &s) {
             double *work = describe_tile(step, c, tile.m, tile.n, device.rates.flops[c.head->precision]);
             work[CI_WORK_BLOCKS] = (double)tiles / device.multiprocessors;
             work[CI_WORK_STEPS] = s.sum.steps(), work[CI_WORK_STAGES] = s.params.stages;
+            work[CI_WORK_LOADS] *= s.params.prologue.norm ? 1.3 : 1;
             work[CI_WORK_OWN] = slots, work[CI_WORK_OTHER_TIME] = s.sum.patches.cost(step) + spread_cost(step, c);
             if (s.params.stages >= 2)
                 ci_offer_variant(step, ci_estimate(&ci_throughput_cost, work), "%dx%d slots %d", tile.m, tile.n, slots);
@@ -167,6 +175,8 @@ void propose(ci_step *step) {
     if (!s.sum.match(step, step->node))
         return;
     offer_tiles(step, s);
+    if (!s.sum.patches.source && s.params.prologue.match(step, s.sum.main))
+        return offer_tiles(step, s);
     if (s.sum.main.residual.node ? s.sum.match_shortcut(step) : ci_product_match_norm(step, &s.sum.main)) {
         step->scratch_bytes = spread_bytes(s.sum.main);
         offer_tiles(step, s);
@@ -179,6 +189,7 @@ cinfer_status prepare(ci_step *step) {
     s.params.schedule = Schedule::of(step, tile_count(s.sum.main, tile));
     s.params.columns = Divisor::of(ci_ceil_div(s.sum.main.out_channels, tile.n));
     s.params.spreads = spreads_of(step, s.sum.main), s.params.last_pixel = (int)ci_product_pixels(&s.sum.main) - 1;
+    CI_TRY(s.params.prologue.prepare(step));
     CI_TRY(s.params.output.prepare(s.sum.main));
     return s.params.operands.prepare(step, s.sum, tile.m, false, &s.params.output.shift);
 }
@@ -190,8 +201,12 @@ cinfer_status run(ci_step *step) {
     CI_TRY(s.sum.patches.gather(step));
     CI_TRY(measure_spreads(step, s.sum.main));
     return with_wgmma_type(step, [&]<class T>() {
-        return with_index<CI_COUNT(TILES)>(
-            s.tile, [&]<int I>() { return launch(step, multiply<T, TILES[I].m, TILES[I].n>, shape, s.params); });
+        return with_index<CI_COUNT(TILES)>(s.tile, [&]<int I>() {
+            constexpr int M = TILES[I].m, N = TILES[I].n;
+            constexpr bool MAY = Element<T>::PAIRED && takes_prologue(TILES[I]);
+            return launch(step, s.params.prologue.norm ? multiply<T, M, N, MAY> : multiply<T, M, N, false>, shape,
+                          s.params);
+        });
     });
 }
 
