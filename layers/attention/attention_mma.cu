@@ -37,6 +37,14 @@ struct RowCopy {
         count = column < columns ? (int)rows : 0;
     }
 
+    // Without asynchronous copies, the next rows can at least be on their way to L2.
+    __device__ void announce(int first, int rows) const {
+        const int step = blockDim.x / LANES;
+        for (int row = threadIdx.x / LANES; CI_ARCH < 80 && threadIdx.x % 8 == 0 && row < min(rows, count - first);
+             row += step)
+            prefetch_line(from + (first + row - threadIdx.x / LANES) * stride);
+    }
+
     // Rows and columns beyond the matrix become zeros.
     __device__ void start(int first, int rows, int stage_offset = 0) const {
         const int step = blockDim.x / LANES;
@@ -179,6 +187,7 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
 
     wait_for_inputs();
     release_next_kernel();
+    key_copy.announce(0, 2 * round), value_copy.announce(0, 2 * round);
     query_copy.start(block_query, rows);
     fetch(0, 0);
     copy_wait<0>();
@@ -218,6 +227,7 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
         };
 
         first += round;
+        key_copy.announce(first + round, round), value_copy.announce(first + round, round);
         if (first < keys && p.stages > 1)
             fetch(first, 2 * round * PITCH - stage);
         if (mine > CHUNK / 2)

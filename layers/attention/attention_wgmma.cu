@@ -11,12 +11,22 @@ namespace {
 
 constexpr int PANEL = 64, ROW_BYTES = 2 * PANEL, MAX_GROUPS = 4, MAX_STAGES = 8;
 constexpr int TILE_BYTES = 64 * ROW_BYTES,
-              BARRIER_BYTES = 1024; // a tile is a panel of a warpgroup's rows, or of a chunk
-static_assert(CHUNK == 64);
+              BARRIER_BYTES = 1024; // a tile is a panel of a warpgroup's rows
 
-constexpr int SIZES[] = {64, 96, 128};
-__host__ __device__ constexpr int panels_of(int size) { return (size + PANEL - 1) / PANEL; }
-__host__ __device__ constexpr int most_groups(int size) { return size > PANEL ? 3 : MAX_GROUPS; } // for their registers
+// A longer chunk of keys shares each round's fixed costs among more of them.
+constexpr struct Form {
+    int size, chunk;
+
+    __host__ __device__ constexpr int panels() const { return (size + PANEL - 1) / PANEL; }
+    __host__ __device__ constexpr int most_groups() const {
+        return size + chunk > 128 ? 3 : MAX_GROUPS;
+    }                                                                                   // for their registers
+    __host__ __device__ constexpr int chunk_bytes() const { return chunk * ROW_BYTES; } // in one panel
+    __host__ __device__ constexpr int stage_bytes() const { return 2 * panels() * chunk_bytes(); }
+    __host__ __device__ constexpr int bytes_before_stages(int groups) const {
+        return BARRIER_BYTES + (1 + 2 * panels()) * groups * TILE_BYTES;
+    }
+} FORMS[] = {{64, 64}, {64, 128}, {96, 64}, {128, 64}};
 
 struct Params {
     CUtensorMap query, key, value;
@@ -24,7 +34,7 @@ struct Params {
     Divisor query_blocks, heads;
     Schedule items;
     int groups; // warpgroups that multiply
-    int stages;
+    int form, stages;
     bool in_turn;
 };
 
@@ -47,8 +57,9 @@ struct Barriers {
     uint64_t turns[MAX_GROUPS];
 };
 
-template <int PANELS>
+template <int I>
 struct Shared {
+    static constexpr int PANELS = FORMS[I].panels(), CHUNK_BYTES = FORMS[I].chunk_bytes();
     uint32_t base;
     int groups;
 
@@ -56,13 +67,14 @@ struct Shared {
         return base + BARRIER_BYTES + (1 + buffer * PANELS + panel) * groups * TILE_BYTES;
     }
     __device__ uint32_t keys(int stage, int panel) const {
-        return queries(2, 0) + (2 * PANELS * stage + panel) * TILE_BYTES;
+        return queries(2, 0) + (2 * PANELS * stage + panel) * CHUNK_BYTES;
     }
     __device__ uint32_t values(int stage, int panel) const { return keys(stage, PANELS + panel); }
 };
 
-template <int PANELS>
-CI_DEVICE void fetch(const Params &p, const Shared<PANELS> &shared) {
+template <int I>
+CI_DEVICE void fetch(const Params &p, const Shared<I> &shared) {
+    constexpr int PANELS = FORMS[I].panels(), KEYS = FORMS[I].chunk, STAGE_BYTES = FORMS[I].stage_bytes();
     Ring ring(shared_as<Barriers>().stages, p.stages), buffers(shared_as<Barriers>().queries, 2);
     prefetch_map(p.query), prefetch_map(p.key), prefetch_map(p.value);
     Item item(p, blockIdx.x, shared.groups);
@@ -72,8 +84,8 @@ CI_DEVICE void fetch(const Params &p, const Shared<PANELS> &shared) {
         for (int i = 0; i < PANELS; i++)
             load_box(shared.queries(buffers.index, i), p.query, arrived, PANEL * i, item.first_query, item.head,
                      item.batch);
-        for (int first_key = 0; first_key < (int)p.task.keys; first_key += CHUNK, ring.next()) {
-            const uint32_t full = ring.acquire(2 * PANELS * TILE_BYTES);
+        for (int first_key = 0; first_key < (int)p.task.keys; first_key += KEYS, ring.next()) {
+            const uint32_t full = ring.acquire(STAGE_BYTES);
             for (int i = 0; i < PANELS; i++) {
                 load_box(shared.keys(ring.index, i), p.key, full, PANEL * i, first_key, item.head, item.batch);
                 load_box(shared.values(ring.index, i), p.value, full, PANEL * i, first_key, item.head, item.batch);
@@ -118,8 +130,9 @@ CI_DEVICE float (&part(float (&sums)[M], int first))[N] {
     return *(float(*)[N])(sums + first);
 }
 
-template <class T, int SIZE>
-CI_DEVICE void multiply(const Params &p, const Shared<panels_of(SIZE)> &shared, int warp) {
+template <class T, int I>
+CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
+    constexpr int SIZE = FORMS[I].size, KEYS = FORMS[I].chunk, NEXT_PANEL = FORMS[I].chunk_bytes() / 16;
     constexpr int FIRST = PANEL / 2, SECOND = (SIZE - PANEL) / 2; // a thread's sums in each panel
     Ring ring(shared_as<Barriers>().stages, p.stages), buffers(shared_as<Barriers>().queries, 2);
     const auto previous = [&] { return (ring.index ? ring.index : ring.size) - 1; };
@@ -135,7 +148,7 @@ CI_DEVICE void multiply(const Params &p, const Shared<panels_of(SIZE)> &shared, 
         int first_key = 0;
         const auto take = [&]<int N>(Keys<N>) {
             const uint64_t keys = swizzled_operand(shared.keys(ring.index, 0)),
-                           values = keys + panels_of(SIZE) * TILE_BYTES / 16;
+                           values = keys + Shared<I>::PANELS * NEXT_PANEL;
             float scores[N / 2];
             uint32_t weights[N / 16][4];
             ring.await();
@@ -143,7 +156,7 @@ CI_DEVICE void multiply(const Params &p, const Shared<panels_of(SIZE)> &shared, 
 #pragma unroll
             for (int k = 0; k < SIZE / 16; k++)
                 wgmma<T>(scores, queries + k / 4 * shared.groups * (TILE_BYTES / 16) + k % 4 * 2,
-                         keys + k / 4 * (TILE_BYTES / 16) + k % 4 * 2, k);
+                         keys + k / 4 * NEXT_PANEL + k % 4 * 2, k);
             wgmma_commit();
             if (first_key > 0)
                 turns.pass();
@@ -160,17 +173,24 @@ CI_DEVICE void multiply(const Params &p, const Shared<panels_of(SIZE)> &shared, 
             for (int k = 0; k < N / 16; k++) {
                 wgmma<T, true>(part<FIRST>(sums, 0), weights[k], values + k * ROW_BYTES, 1);
                 if constexpr (SECOND > 0)
-                    wgmma<T, true>(part<SECOND>(sums, FIRST), weights[k], values + TILE_BYTES / 16 + k * ROW_BYTES, 1);
+                    wgmma<T, true>(part<SECOND>(sums, FIRST), weights[k], values + NEXT_PANEL + k * ROW_BYTES, 1);
             }
             wgmma_commit();
             first_key += N, ring.next();
         };
 
         buffers.await();
-        while (first_key + CHUNK / 2 < (int)p.task.keys)
-            take(Keys<CHUNK>());
-        if (first_key < (int)p.task.keys)
-            take(Keys<CHUNK / 2>());
+        while (first_key + KEYS - 32 < (int)p.task.keys)
+            take(Keys<KEYS>());
+        const int left = (int)p.task.keys - first_key;
+        if constexpr (KEYS > 64) {
+            if (left > 64)
+                take(Keys<96>());
+            else if (left > 32)
+                take(Keys<64>());
+        }
+        if (left > 0 && left <= 32)
+            take(Keys<32>());
         turns.pass();
         wgmma_wait<0>();
         pin_all(sums);
@@ -182,11 +202,11 @@ CI_DEVICE void multiply(const Params &p, const Shared<panels_of(SIZE)> &shared, 
 }
 #endif
 
-template <class T, int SIZE>
-__global__ void __launch_bounds__(128 * (most_groups(SIZE) + 1), 1) attend(const __grid_constant__ Params p) {
+template <class T, int I>
+__global__ void __launch_bounds__(128 * (FORMS[I].most_groups() + 1), 1) attend(const __grid_constant__ Params p) {
 #if CI_HOPPER
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    const Shared<panels_of(SIZE)> shared = {shared_address(shared_memory()), (int)blockDim.x / 128 - 1};
+    const Shared<I> shared = {shared_address(shared_memory()), (int)blockDim.x / 128 - 1};
     Barriers &barriers = shared_as<Barriers>();
     Ring::init(barriers.stages, 4 * shared.groups), Ring::init(barriers.queries, 4 * shared.groups);
     if (threadIdx.x < MAX_GROUPS)
@@ -199,15 +219,13 @@ __global__ void __launch_bounds__(128 * (most_groups(SIZE) + 1), 1) attend(const
         if (warp == 0 && elected())
             fetch(p, shared);
     } else {
-        grow_registers<most_groups(SIZE) == 4 ? 112 : 160>();
-        multiply<T, SIZE>(p, shared, warp - 4);
+        grow_registers<FORMS[I].most_groups() == 4 ? 112 : 160>();
+        multiply<T, I>(p, shared, warp - 4);
     }
 #endif
 }
 
 int64_t count_query_blocks(const ci_attention_task &t, int groups) { return ci_ceil_div(t.queries, 64 * groups); }
-
-int size_index(const ci_attention_task &t) { return (int)ci_max(ci_ceil_div(ci_max(t.size, t.value_size), 32) - 2, 0); }
 
 // A tensor map can't repeat an axis.
 bool repeats(const ci_tensor &tensor) {
@@ -217,30 +235,38 @@ bool repeats(const ci_tensor &tensor) {
     return false;
 }
 
+void offer_groups(ci_step *step, Params &p, const ci_attention_task &t) {
+    // Microseconds on an H100: to start; and for 64 keys, in waits, and in each warpgroup's work.
+    constexpr double START = 1.5, WAITS = 0.35, WORK = 0.2, LONG_CHUNK_WAITS = 0.2, IN_TURN = 1.01;
+    const ci_device &device = step->context->device;
+    const Form &form = FORMS[p.form];
+    for (p.groups = 1; p.groups <= form.most_groups() && 64 * (p.groups - 1) < t.queries &&
+                       form.bytes_before_stages(p.groups) + 2 * form.stage_bytes() <= device.shared_bytes;
+         p.groups++) {
+        const int64_t items = t.batch * t.heads * count_query_blocks(t, p.groups);
+        const double rounds = (double)ci_ceil_div(items, device.multiprocessors);
+        const double chunk = ((form.chunk > 64 ? LONG_CHUNK_WAITS : WAITS) + WORK * p.groups) * (t.masked ? 2 : 1) *
+                             (0.5 + form.size / 128.0);
+        const double cost =
+            fmax(START + rounds * (0.5 + (double)ci_ceil_div(t.keys, 32) / 2) * chunk, ci_roofline(step, 0.85, 0.6));
+        for (bool in_turn : {false, true})
+            if (p.in_turn = in_turn; p.groups > in_turn)
+                ci_offer_variant(step, cost * (in_turn ? IN_TURN : 1), "warpgroups %d keys %d%s", p.groups, form.chunk,
+                                 in_turn ? " in turn" : "");
+    }
+}
+
 void propose(ci_step *step) {
     Params &p = *(Params *)step->state;
     const ci_node *node = step->node;
     const ci_attention_task t = ci_attention_task_of(node);
-    if (!step->context->device.hopper || !multiplies_16_bits(step) || !has_vector_rows(node) ||
-        size_index(t) >= CI_COUNT(SIZES) || repeats(node->inputs[0]->tensor) || repeats(node->inputs[1]->tensor) ||
-        repeats(node->inputs[2]->tensor))
+    const int64_t size = ci_max(ci_round_up(ci_max(t.size, t.value_size), 32), PANEL);
+    if (!step->context->device.hopper || !multiplies_16_bits(step) || !has_vector_rows(node) || size > 2 * PANEL ||
+        repeats(node->inputs[0]->tensor) || repeats(node->inputs[1]->tensor) || repeats(node->inputs[2]->tensor))
         return ci_decline(step, "it needs Hopper, 16 bits, and aligned heads of up to 128 elements");
-    const int size = SIZES[size_index(t)];
-    for (int groups = 1; groups <= most_groups(size) && 64 * (groups - 1) < t.queries; groups++) {
-        const int64_t items = t.batch * t.heads * count_query_blocks(t, groups);
-        const double laps = (double)ci_ceil_div(items, step->context->device.multiprocessors);
-        const double chunks = (double)ci_ceil_div(t.keys, CHUNK / 2) / 2;
-        const double chunk = (0.35 + 0.2 * groups) * (t.masked ? 2 : 1) * (0.5 + size / 128.0);
-        const double cost = fmax(1.5 + laps * (0.5 + chunks) * chunk, ci_roofline(step, 0.85, 0.6));
-        p.groups = groups;
-        if (BARRIER_BYTES + ((1 + 2 * panels_of(size)) * groups + 4 * panels_of(size)) * TILE_BYTES >
-            step->context->device.shared_bytes)
-            return; // it needs two stages
-        for (bool in_turn : {false, true})
-            if (p.in_turn = in_turn; groups > in_turn)
-                ci_offer_variant(step, cost * (in_turn ? 1.01 : 1), "warpgroups %d%s", groups,
-                                 in_turn ? " in turn" : "");
-    }
+    for (p.form = 0; p.form < CI_COUNT(FORMS); p.form++)
+        if (FORMS[p.form].size == size && FORMS[p.form].chunk < t.keys + 64)
+            offer_groups(step, p, t);
 }
 
 cinfer_status map_heads(CUtensorMap *map, const ci_node *reader, int input, int rows) {
@@ -262,22 +288,21 @@ cinfer_status prepare(ci_step *step) {
     p.heads = Divisor::of(p.task.heads);
     p.items = Schedule::of(step, p.task.batch * p.task.heads * p.query_blocks.value);
     CI_TRY(map_heads(&p.query, node, 0, 64 * p.groups));
-    CI_TRY(map_heads(&p.key, node, 1, CHUNK));
-    return map_heads(&p.value, node, 2, CHUNK);
+    CI_TRY(map_heads(&p.key, node, 1, FORMS[p.form].chunk));
+    return map_heads(&p.value, node, 2, FORMS[p.form].chunk);
 }
 
 cinfer_status run(ci_step *step) {
     Params &p = *(Params *)step->state;
     const dim3 grid = p.items.persistent_grid(step);
-    const int panels = panels_of(SIZES[size_index(p.task)]), stage_bytes = 2 * panels * TILE_BYTES;
-    const int other_bytes = BARRIER_BYTES + (1 + 2 * panels) * p.groups * TILE_BYTES;
-    const int64_t chunks = ci_ceil_div(p.items.tiles, grid.x) * ci_ceil_div(p.task.keys, CHUNK);
-    p.stages =
-        (int)ci_min(ci_min(MAX_STAGES, chunks), (step->context->device.shared_bytes - other_bytes) / stage_bytes);
-    const ci_launch_shape shape = {grid, 128 * (p.groups + 1), other_bytes + p.stages * stage_bytes};
+    const Form &form = FORMS[p.form];
+    const int before = form.bytes_before_stages(p.groups),
+              room = (step->context->device.shared_bytes - before) / form.stage_bytes();
+    const int64_t chunks = ci_ceil_div(p.items.tiles, grid.x) * ci_ceil_div(p.task.keys, form.chunk);
+    p.stages = (int)ci_min(ci_min(MAX_STAGES, chunks), room);
+    const ci_launch_shape shape = {grid, 128 * (p.groups + 1), before + p.stages * form.stage_bytes()};
     return with_16_bits(step->node->tensor.dtype, [&]<class T>() {
-        return with_index<CI_COUNT(SIZES)>(size_index(p.task),
-                                           [&]<int I>() { return launch(step, attend<T, SIZES[I]>, shape, p); });
+        return with_index<CI_COUNT(FORMS)>(p.form, [&]<int I>() { return launch(step, attend<T, I>, shape, p); });
     });
 }
 
