@@ -12,6 +12,7 @@ struct Params : ReductionPass {
     int channels, pixels, part_pixels;
     int64_t pixel_stride, channel_strides[3], image_strides[3]; // of the input, the output and the centre
     float factor;
+    bool takes_root;
 };
 
 template <ci_reducer F>
@@ -72,12 +73,15 @@ __global__ void __launch_bounds__(THREADS) pixel_reduction(const __grid_constant
 #pragma unroll
     for (int warp = 1; warp < WARPS; warp++)
         total = combine<F>(total, of_warps[warp][own / N].at[own % N]);
-    p.store(image * p.image_strides[1] + (first_channel + own) * p.channel_strides[1], total * p.factor);
+    p.store(image * p.image_strides[1] + (first_channel + own) * p.channel_strides[1],
+            F != CI_LARGEST && p.takes_root ? sqrtf(total) : total * p.factor);
 }
+
+bool sums_squares(ci_reducer f) { return f == CI_SUM_SQUARE || f == CI_L2; }
 
 template <class T>
 auto kernel_for(const ReductionPass &pass) {
-    if (pass.function == CI_SUM_SQUARE && pass.from_terms)
+    if (sums_squares(pass.function) && pass.from_terms)
         return pixel_reduction<T, CI_SUM_SQUARE>;
     return pass.function == CI_LARGEST ? pixel_reduction<T, CI_LARGEST> : pixel_reduction<T, CI_SUM>;
 }
@@ -88,7 +92,7 @@ bool reduce_pixels(ci_step *step, const ReductionPass &pass, const ci_reduction 
     const ci_tensor *const tensors[CI_MAX_WALKED] = {job.input, job.output, job.centre};
     const ci_walk kept = ci_walk_of(tensors, ~job.axes), reduced = ci_walk_of(tensors, job.axes);
     const int width = 16 / (int)ci_dtype_size(job.input->dtype);
-    if (!(job.function == CI_SUM_SQUARE || (job.function <= CI_LARGEST && !job.centre)) || kept.rank > 2 ||
+    if (!(sums_squares(job.function) || (job.function <= CI_LARGEST && !job.centre)) || kept.rank > 2 ||
         reduced.rank > 1 || reduced.count < WARPS || ci_max(kept.count, reduced.count) > 1 << 30 ||
         !has_vectors(kept, 0, job.input, width) || !moves_by_vectors(reduced, 0, 0, width))
         return false;
@@ -100,6 +104,7 @@ bool reduce_pixels(ci_step *step, const ReductionPass &pass, const ci_reduction 
     p.pixel_stride = reduced.strides[0][0];
     memcpy(p.channel_strides, kept.strides[0], sizeof p.channel_strides);
     memcpy(p.image_strides, kept.strides[1], sizeof p.image_strides);
+    p.takes_root = pass.to_result && pass.function == CI_L2;
     p.factor = pass.to_result && pass.function == CI_MEAN ? 1 / pass.count : 1;
 
     // Narrower blocks, while the channels leave half of one idle, or while that fills more of the GPU with work.
