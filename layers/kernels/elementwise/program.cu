@@ -23,6 +23,12 @@ bool leads_only_into(const ci_step *step, const ci_node *node) {
     return node->reader_count > 0;
 }
 
+// A small part of a large concat would cost every warp its instructions.
+bool is_minor(const ci_step *step, const ci_node *node) {
+    const int64_t results = ci_shape_count(&step->node->tensor.shape);
+    return results > 16 * FEW_ELEMENTS && 16 * ci_shape_count(&node->tensor.shape) < results;
+}
+
 bool cover_with_views(ci_step *step, ci_node *node) {
     bool covered = ci_cover(step, node);
     for (int i = 0; covered && i < node->reader_count; i++)
@@ -48,7 +54,7 @@ void grow(ci_step *step, uint64_t left_out) {
             return;
         const int covered = step->node_count;
         if (!(left_out >> (step->node->index - before) & 1) && can_compute(latest) && !ci_is_absorbed(step, latest) &&
-            leads_only_into(step, latest) && !cover_with_views(step, latest))
+            !is_minor(step, latest) && leads_only_into(step, latest) && !cover_with_views(step, latest))
             step->node_count = covered;
     }
 }
