@@ -13,9 +13,10 @@ static double overlapped(double a, double b) { return sqrt(hypot(a * a, b * b));
 /* A multiprocessor is bound by its busiest unit, or by the waits of the blocks that it holds. Its own work is the
  * microseconds for which one step reads shared memory. */
 static const ci_rate mma_rates[] = {
-    {"start", 2.0},   {"math", 1.1},           {"loads", 1.0},      {"shared", 1.0},
-    {"result", 0.03}, {"costly result", 0.03}, {"block wait", 1.0}, {"step wait", 0.3},
-    {"alone", 0.7},   {"memory", 1.15},        {"split", 2.0},      {0},
+    {"start", 1.59},        {"math", 1.53},       {"loads", 1.16},
+    {"shared", 0.342},      {"result", 0.135},    {"costly result", 0.00506},
+    {"block wait", 0.0832}, {"step wait", 0.615}, {"alone", 0.512},
+    {"memory", 1.15},       {"split", 3.65},      {0},
 };
 
 static double mma_estimate(const double *work, const ci_rate *rates) {
@@ -37,16 +38,16 @@ const ci_cost_model ci_mma_cost = {"product_mma", mma_estimate, mma_rates};
 /* As product_mma, but a block waits for each step. Its stages are the number of its warps, of which four can multiply
  * at once. */
 static const ci_rate narrow_rates[] = {
-    {"start", 1.6},
-    {"math", 1.15},
-    {"loads", 1.0},
-    {"shared", 1.0},
-    {"result", 0.04},
-    {"costly result", 0.03},
-    {"block wait", 0.6},
-    {"step wait", 0.8},
-    {"alone", 1.0},
-    {"memory", 1.1},
+    {"start", 2},
+    {"math", 0.748},
+    {"loads", 3.25},
+    {"shared", 0.85},
+    {"result", 0.12},
+    {"costly result", 0.0263},
+    {"block wait", 0.145},
+    {"step wait", 0.311},
+    {"alone", 0.886},
+    {"memory", 1.6},
     {0},
 };
 
