@@ -43,7 +43,11 @@ def build(name: str, size: int) -> Any:
     """The model with random weights. It is the same in every process."""
     if builders.is_classifier(name):
         return zoo.build(name, STANDARD_SIZE)
-    return zoo.randomise(builders.build(name), zoo.images(4 if size < 400 else 2, size, seed=0))
+    module = zoo.randomise(builders.build(name), zoo.images(4 if size < 400 else 2, size, seed=0))
+    for part in module.modules():
+        if hasattr(part, "anchors"):  # a YOLO head would keep them for the calibration's shape
+            part.shape = None
+    return module
 
 
 def save_module(folder: Path, name: str, size: int) -> None:

@@ -1,4 +1,4 @@
-"""What the GPU benchmark measures: its cases, and the rows of each."""
+"""What the GPU benchmark measures: its cases, the rows of each, and the sweep that looks for cliffs."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -60,6 +60,23 @@ DEPLOYED = [
     *_rows(("clip_l14",), (1, 64)),
     Row("siglip_so400m", 32),
 ]
+_TORCHVISION = """alexnet convnext_tiny densenet121 efficientnet_b0 googlenet mnasnet1_0 mobilenet_v3_small
+    regnet_y_1_6gf resnet50 resnext50_32x4d shufflenet_v2_x1_0 squeezenet1_1 swin_v2_t vgg11_bn vit_b_32"""
+_TIMM = """beit_base_patch16_224 coatnet_0_rw_224 convnextv2_tiny cspresnet50 deit3_small_patch16_224 edgenext_small
+    efficientformerv2_s1 efficientvit_b1 fastvit_t12 ghostnet_100 hrnet_w18_small_v2 inception_next_tiny levit_256
+    maxvit_tiny_rw_224 mixer_b16_224 mobilenetv4_conv_medium mobileone_s1 poolformer_s12 pvt_v2_b1 repvgg_a2
+    res2net50_26w_4s resnest26d seresnet50 tf_efficientnetv2_s tiny_vit_11m_224 vit_base_patch16_siglip_224"""
+_SMP = """unet.resnet34 unetplusplus.resnet18 fpn.resnet34 deeplabv3plus.mobilenet_v2 linknet.resnet18 pspnet.resnet34
+    segformer.mit_b0"""
+SWEEP = [
+    *_rows((*_TORCHVISION.split(), *(f"timm.{name}" for name in _TIMM.split())), (128,)),
+    Row("timm.mobilevit_s", 128, 256),
+    Row("timm.eva02_tiny_patch14_336", 64, 336),
+    *_rows(("deeplabv3_resnet50", "lraspp_mobilenet_v3_large", *(f"smp.{name}" for name in _SMP.split())), (16,), 512),
+    *_rows(
+        tuple(f"ultralytics.{name}" for name in ("yolov5n", "yolov8s", "yolov9t", "yolo11n", "yolo12n")), (32,), 640
+    ),
+]
 _THREE_BATCHES, _TWO_BATCHES = (_rows(("resnet50", "vit_b_16"), batches) for batches in ((1, 32, 256), (1, 64)))
 
 # Each is a flag of bench.py.
@@ -74,16 +91,19 @@ CASES = {
 }
 
 
+def usual_size(name: str) -> int:
+    return next((row.size for row in (*CLASSIFIERS, *DEPLOYED, *SWEEP) if row.model == name), STANDARD_SIZE)
+
+
 def choose_rows(case: str, names: list[str] | None, batches: list[int] | None, size: int | None) -> list[Row]:
     """The case's rows that have these models and batches. Other models, or both at once, make new rows."""
     own = CASES[case].shapes
     shapes = [row for row in own if row.batch in (batches or [row.batch])]
     if names:
-        sizes = {row.model: row.size for row in reversed([*own, *CLASSIFIERS, *DEPLOYED])}
         shapes = []
         for name in names:
             listed = [] if batches else [row for row in own if row.model == name]
-            shapes += listed or _rows((name,), tuple(batches or (1, 32, 256)), sizes.get(name, STANDARD_SIZE))
+            shapes += listed or _rows((name,), tuple(batches or (1, 32, 256)), usual_size(name))
     rows = (
         Row(r.model, r.batch, size or r.size, precision, case) for r in shapes for precision in CASES[case].precisions
     )
