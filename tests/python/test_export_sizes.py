@@ -277,3 +277,9 @@ def test_a_query_that_is_expanded_and_then_projected_leaves_the_batch_open(path)
     module = zoo.randomise(AttentionPoolLatent(16, num_heads=2), None)
     cinfer.export(module, path, noise(1, 5, 16))
     assert_same(cinfer.load(path, "cpu"), lambda x: pytorch(module, x), [(1, 5, 16), (3, 5, 16)])
+
+
+def test_an_empty_placeholder_leaves_the_sizes_open(path):
+    module = Function(lambda x: torch.cat([x.relu(), torch.empty(x.shape[0], 0, *x.shape[2:]), x], 1))
+    cinfer.export(module, path, noise(1, 3, 4, 4))
+    assert_same(cinfer.load(path, "cpu"), module, [(1, 3, 4, 4), (2, 3, 5, 7)])

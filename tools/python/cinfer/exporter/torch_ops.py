@@ -283,7 +283,7 @@ def _repeat_interleave(graph: Graph, x: Value, repeats: Any, dim: int | None = N
 
 
 def _filled(graph: Graph, shape: Sizes, value: Any = 0, **_: Any) -> Value:
-    return ops.expand(graph, ops.operand(graph, value), shape)
+    return views.stand_in(tuple(shape)) if 0 in shape else ops.expand(graph, ops.operand(graph, value), shape)
 
 
 def _arange(graph: Graph, *ends: Number, **_: Any) -> Value:
