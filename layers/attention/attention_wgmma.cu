@@ -152,6 +152,8 @@ CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
             float scores[N / 2];
             uint32_t weights[N / 16][4];
             ring.await();
+            if (KEYS > 64) // the last chunk's weights must make room for these scores
+                wgmma_wait<0>();
             wgmma_fence();
 #pragma unroll
             for (int k = 0; k < SIZE / 16; k++)
@@ -182,14 +184,13 @@ CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
         buffers.await();
         while (first_key + KEYS - 32 < (int)p.task.keys)
             take(Keys<KEYS>());
-        const int left = (int)p.task.keys - first_key;
         if constexpr (KEYS > 64) {
-            if (left > 64)
+            if (first_key + 64 < (int)p.task.keys)
                 take(Keys<96>());
-            else if (left > 32)
+            if (first_key + 32 < (int)p.task.keys)
                 take(Keys<64>());
         }
-        if (left > 0 && left <= 32)
+        if (first_key < (int)p.task.keys)
             take(Keys<32>());
         turns.pass();
         wgmma_wait<0>();
