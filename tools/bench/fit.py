@@ -67,7 +67,7 @@ def judgement(estimated: Floats, timings: Timings) -> str:
 
 
 def fit(model: CostModel, timings: Timings) -> None:
-    rates = []
+    rates: list[Rate] = []
     while model.rates[len(rates)].name:
         rates.append(model.rates[len(rates)])
     old = np.array([rate.value for rate in rates])
