@@ -238,7 +238,9 @@ bool repeats(const ci_tensor &tensor) {
 
 void offer_groups(ci_step *step, Params &p, const ci_attention_task &t) {
     // Microseconds on an H100: to start; and for 64 keys, in waits, and in each warpgroup's work.
-    constexpr double START = 1.5, WAITS = 0.35, WORK = 0.2, LONG_CHUNK_WAITS = 0.2, IN_TURN = 1.01;
+    constexpr double START = 1.5, WAITS = 0.35, WORK = 0.2;
+    constexpr double IN_TURN[] = {1, 1, 0.98, 0.98, 1.03},
+                     LONG_CHUNKS_IN_TURN = 0.92; // factors; the first by warpgroups
     const ci_device &device = step->context->device;
     const Form &form = FORMS[p.form];
     for (p.groups = 1; p.groups <= form.most_groups() && 64 * (p.groups - 1) < t.queries &&
@@ -246,14 +248,14 @@ void offer_groups(ci_step *step, Params &p, const ci_attention_task &t) {
          p.groups++) {
         const int64_t items = t.batch * t.heads * count_query_blocks(t, p.groups);
         const double rounds = (double)ci_ceil_div(items, device.multiprocessors);
-        const double chunk = ((form.chunk > 64 ? LONG_CHUNK_WAITS : WAITS) + WORK * p.groups) * (t.masked ? 2 : 1) *
-                             (0.5 + form.size / 128.0);
-        const double cost =
-            fmax(START + rounds * (0.5 + (double)ci_ceil_div(t.keys, 32) / 2) * chunk, ci_roofline(step, 0.85, 0.6));
-        for (bool in_turn : {false, true})
+        const double chunks = (double)ci_ceil_div(t.keys, 32) / 2 + form.chunk / 128.0; // with the start of an item
+        const double chunk = (WAITS + WORK * p.groups) * (t.masked ? 2 : 1) * form.size / PANEL;
+        for (bool in_turn : {false, true}) {
+            const double factor = !in_turn ? 1 : IN_TURN[p.groups] * (form.chunk > 64 ? LONG_CHUNKS_IN_TURN : 1);
             if (p.in_turn = in_turn; p.groups > in_turn)
-                ci_offer_variant(step, cost * (in_turn ? IN_TURN : 1), "warpgroups %d keys %d%s", p.groups, form.chunk,
-                                 in_turn ? " in turn" : "");
+                ci_offer_variant(step, fmax(START + rounds * chunks * chunk * factor, ci_roofline(step, 0.85, 0.6)),
+                                 "warpgroups %d keys %d%s", p.groups, form.chunk, in_turn ? " in turn" : "");
+        }
     }
 }
 
