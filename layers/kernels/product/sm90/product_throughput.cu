@@ -84,6 +84,14 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
         float sums[MI][BN / 2];
         clear_sums(sums);
         for (int turn = first_turn, done = 0; turn < p.schedule.tiles; turn += turn_step, done++) {
+            // A lane asks for the spreads of a few of its warp's rows, long before they are needed.
+            float spreads[(MI + 1) / 2];
+#pragma unroll
+            for (int i = 0; i < CI_COUNT(spreads); i++) {
+                const int row = corner(turn).y + (2 * i + lane / 16) * 64 + warp % 4 * 16 + lane % 16;
+                spreads[i] = Element<T>::PAIRED && p.spreads ? p.spreads[min(row, p.last_pixel)] : 1;
+            }
+
             // Multiply. A phase tells only neighbouring rounds apart, so a consumer must not look at the ring out of
             // turn.
             ring.seek((2 * done + consumer) % (2 * p.stages) * steps);
@@ -118,8 +126,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                 pin_all(sums[i]);
                 float factors[2] = {1, 1};
                 for (int row = 0; Element<T>::PAIRED && p.spreads && row < 2; row++)
-                    factors[row] = fast_reciprocal(
-                        p.spreads[min(at.y + 64 * i + warp % 4 * 16 + lane / 4 + 8 * row, p.last_pixel)]);
+                    factors[row] = fast_reciprocal(__shfl_sync(~0u, spreads[i / 2], i % 2 * 16 + 8 * row + lane / 4));
                 uint32_t words[16];
 #pragma unroll
                 for (int j = 0; j < NI; j++)
