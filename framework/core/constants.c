@@ -141,6 +141,17 @@ cinfer_status ci_constant_from(ci_step *step, uint64_t sources, const char *tag,
     return CINFER_OK;
 }
 
+size_t ci_upcoming_constant(const ci_step *step, const void **memory) {
+    enum { STEPS_AHEAD = 3, LARGE = 64 << 10 };
+    for (int i = 0; i < STEPS_AHEAD && (step = step->next); i++)
+        for (const struct ci_hold *hold = step->holds; hold; hold = hold->next)
+            if (hold->held->bytes >= LARGE) {
+                *memory = hold->held->memory;
+                return hold->held->bytes;
+            }
+    return 0;
+}
+
 uint64_t ci_hash_node(uint64_t hash, const ci_node *node) {
     if (!node)
         return hash;

@@ -42,6 +42,7 @@ typedef struct ci_step {
     int position; /* in the chain, from `prepare` on */
 
     /* The framework's. */
+    const struct ci_step *next; /* in the chain, or NULL */
     struct ci_offers *offers;
     struct ci_hold *holds;
     void *graph_node, *graph_to_update;
@@ -116,5 +117,9 @@ cinfer_status ci_constant(ci_step *step, const ci_node *node, const char *tag, s
                           const void *argument, const void **memory);
 /* node->weights[slot] as such a constant of floats; NULL for an absent weight. */
 cinfer_status ci_constant_floats(ci_step *step, const ci_node *node, int slot, const float **floats);
+
+/* For `run`: the next large constant that one of the following steps will read, for prefetching. Gives 0 bytes if none
+ * is near. */
+size_t ci_upcoming_constant(const ci_step *step, const void **memory);
 
 CI_C_END

@@ -65,6 +65,7 @@ static void release_steps(ci_plan *plan) {
         ci_step *step = plan->steps[--plan->prepared];
         if (step->impl->release)
             step->impl->release(step);
+        step->next = NULL;
     }
 }
 
@@ -110,6 +111,7 @@ cinfer_status ci_plan_prepare(ci_plan *plan, void *arena) {
             CI_TRY(ci_blame(plan->nodes[i], point_tensor(plan, plan->nodes[i], arena)));
     while (plan->prepared < plan->step_count) {
         ci_step *step = plan->steps[plan->prepared++];
+        step->next = plan->prepared < plan->step_count ? plan->steps[plan->prepared] : NULL;
         step->scratch = step->scratch_bytes ? (char *)arena + plan->places[plan->node_count + step->position] : NULL;
         if (step->impl->prepare)
             CI_TRY(ci_blame(step->node, step->impl->prepare(step)));

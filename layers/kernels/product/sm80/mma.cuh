@@ -32,8 +32,11 @@ struct Params {
     int steps, part_steps, ring_bytes;
     Schedule schedule;
     Divisor out_w, out_h, columns, groups;
-    bool ragged;     // some source's taps end within a piece
-    bool prefetches; // blocks are few, so the first row of them asks at once for all weights to come into L2
+    bool ragged; // some source's taps end within a piece
+    // Without dependent launch a kernel can't load its weights early, so the last blocks of the one before bring them
+    // into L2.
+    const char *next_weights;
+    int next_bytes, prefetching_blocks;
 };
 
 enum Types { PAIRS = 1, WORDS = 2, PLAIN = 4 }; // of 16 bits; floats on tensor cores; floats on plain cores

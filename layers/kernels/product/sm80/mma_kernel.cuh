@@ -31,6 +31,16 @@ CI_DEVICE void join_teams(float (&sums)[MI][NI][4], int team, int ring_bytes) {
         }
 }
 
+CI_DEVICE void prefetch_next_weights(const Params &q) {
+    constexpr int BYTES = 64; // that L2 fetches at once
+    const int block = gridDim.x - 1 - blockIdx.x;
+    if (block < q.prefetching_blocks && blockIdx.y == 0)
+#pragma unroll 1
+        for (int at = (block * blockDim.x + threadIdx.x) * BYTES; at < q.next_bytes;
+             at += q.prefetching_blocks * blockDim.x * BYTES)
+            prefetch_line(q.next_weights + at);
+}
+
 template <class T, int I>
 CI_DEVICE void compute(const Params &q) {
     constexpr Tile TILE = TILES[I];
@@ -69,8 +79,6 @@ CI_DEVICE void compute(const Params &q) {
         fetcher.request_filters(ring + step * STAGE_BYTES, step < steps);
     WarpTile<T, MI, NI> results;
     results.start(q.output, channel, part == 0);
-    for (int i = thread; q.prefetches && first_pixel == 0 && i < (steps - STAGES + 1) * TILE.n; i += THREADS)
-        prefetch_line(fetcher.weights - 16 * thread + i / TILE.n * q.step_bytes + i % TILE.n * CI_ROW_BYTES);
     fetcher.locate(fetcher.source_of(first_step));
     wait_for_inputs();
     release_next_kernel();
@@ -84,6 +92,7 @@ CI_DEVICE void compute(const Params &q) {
         copy_commit();
     }
     fetcher.aim(first_step + STAGES - 1);
+    prefetch_next_weights(q);
     if (part == 0) {
         results.add_residual(q.output, channel, end, pixel_of);
         if (Element<T>::PAIRED)

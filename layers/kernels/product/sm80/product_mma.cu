@@ -187,7 +187,7 @@ cinfer_status prepare(ci_step *step) {
                 .groups = Divisor::of(p.groups)};
     s.params.ragged = p.in_channels % lanes_of(p) || (s.shortcut.head && s.shortcut.in_channels % lanes_of(p));
     s.params.output.spreads = spreads_of(step, p);
-    s.params.prefetches = l.tiles * s.variant.splits <= 2 * step->context->device.multiprocessors;
+    s.params.prefetching_blocks = (int)ci_min(l.tiles, step->context->device.multiprocessors);
     if (s.shortcut.head)
         s.params.sources[1] = source_of(s.shortcut, ci_pixels_data(s.shortcut.input));
     const ci_step_packing packing = {s.patches.source ? &s.patches.p : &p, &s.shortcut,
@@ -197,7 +197,10 @@ cinfer_status prepare(ci_step *step) {
 }
 
 cinfer_status run(ci_step *step) {
-    const State &s = *(State *)step->state;
+    constexpr int SHARE_OF_L2 = 5;
+    State &s = *(State *)step->state;
+    s.params.next_bytes = (int)ci_min(ci_upcoming_constant(step, (const void **)&s.params.next_weights),
+                                      step->context->device.l2_bytes / SHARE_OF_L2);
     const auto enqueue_as = [&]<class T>() {
         return enqueue<T>(step, s.variant.tile, Layout(step, s, s.variant).shape, s.params);
     };
