@@ -17,7 +17,7 @@ from cinfer.exporter.cli import main
 
 OPEN = {"dynamic_axes": {"x": {0: "batch", 2: "height", 3: "width"}}}
 OPEN_BATCH = {"dynamic_axes": {"x": {0: "batch"}}}
-DYNAMO = {"dynamo": True, "external_data": True, "dynamic_shapes": [{0: torch.export.Dim("batch")}]}
+DYNAMO = {"dynamo": True, "external_data": True, "dynamic_shapes": [{0: torch.export.Dim.AUTO}]}
 
 
 def to_onnx(module, size, path, **options):

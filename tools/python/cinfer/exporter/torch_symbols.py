@@ -6,9 +6,10 @@ import builtins
 import math
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.fx.experimental.sym_node  # gives those three their operators
@@ -128,6 +129,15 @@ def to_torch(size: Number) -> Any:
 
 def from_torch(value: Any) -> Any:
     return vars(value.node)["value"] if isinstance(value, SYMBOLS) else value
+
+
+def without_shortcuts() -> AbstractContextManager[Any]:
+    """Sizes count as unequal unless they are always equal.
+
+    For calls in which an older PyTorch asks only to save work, as for an empty tensor or a slice of a whole axis. Its
+    question would become a condition of the model.
+    """
+    return patch.dict(_LOGIC, eq=lambda a, b: int(compare("==", a, b) == 1))
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from .graph import Array, Graph, Layer, Origin
 from .sizes import formulas_in, hint, names_in
 from .torch_aliases import Derivation, Slot
 from .torch_ops import OPERATIONS, UNCHANGED
-from .torch_symbols import SYMBOLS, from_torch, to_torch
+from .torch_symbols import SYMBOLS, from_torch, to_torch, without_shortcuts
 from .tracing import settle
 from .views import Value, View, sizes_behind, stand_in
 
@@ -64,13 +64,14 @@ class Traced(torch.Tensor):
     @staticmethod
     def __new__(cls: Any, tracer: Tracer, slot: Slot, shape: Sequence[Any]) -> Traced:
         # The strides are never read: questions about them come to the tracer.
-        tensor: Any = torch.Tensor._make_wrapper_subclass(
-            cls,
-            list(map(to_torch, shape)),
-            [0] * len(shape),
-            dtype=slot.real.dtype,
-            dispatch_sizes_strides_policy="strides",
-        )
+        with without_shortcuts():
+            tensor: Any = torch.Tensor._make_wrapper_subclass(
+                cls,
+                list(map(to_torch, shape)),
+                [0] * len(shape),
+                dtype=slot.real.dtype,
+                dispatch_sizes_strides_policy="strides",
+            )
         tensor.tracer, tensor.slot = tracer, slot
         return tensor
 
@@ -91,6 +92,9 @@ class Traced(torch.Tensor):
             if name in ("squeeze_", "unsqueeze_", "transpose_", "t_"):
                 torch.utils.swap_tensors(args[0], getattr(args[0], name[:-1])(*args[1:], **kwargs))
                 return args[0]
+            if name == "__getitem__":
+                with without_shortcuts():
+                    return function(*args, **kwargs)
             # PyTorch's own signatures would make numbers of these sizes.
             if name in _POOLS and args and any(isinstance(x, SYMBOLS) for x in _leaves((args, kwargs))):
                 operation = getattr(torch.ops.aten, name).default
