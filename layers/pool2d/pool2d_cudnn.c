@@ -52,6 +52,8 @@ static void propose(ci_step *step) {
     const ci_window h = ci_pool2d_window(step->node, 0), w = ci_pool2d_window(step->node, 1);
     if (h.adaptive || w.adaptive)
         ci_decline(step, "cuDNN needs an output size that divides the input's");
+    else if (step->node->tensor.dtype == CI_BF16)
+        ci_decline(step, "cuDNN's pooling writes past the end of a tensor in bf16");
     else if (h.dilation > 1 || w.dilation > 1)
         ci_decline(step, "cuDNN has no dilated pooling");
     else if (attrs->mode == CI_POOL_AVERAGE && counts_padding(h, w) && (overhang(h) || overhang(w)))
