@@ -95,6 +95,7 @@ CI_DEVICE void store_alone(const ci_attention_task &t, const RunningSoftmax &sof
     constexpr int PITCH = RowCopy<T, SIZE>::PITCH, PIECES = SIZE / Element<T>::LANES;
     const int lane = threadIdx.x % 32;
     const float inverse[] = {inverse_of_total(softmax.total(0)), inverse_of_total(softmax.total(1))};
+    __syncwarp();
 #pragma unroll
     for (int i = 0; i < SIZE / 4; i++) {
         Vector<uint32_t, sizeof(T) / 2> pair;
