@@ -165,13 +165,14 @@ static cinfer_status fill_steps(const void *argument, void *memory) {
                                : CINFER_OK;
 }
 
-cinfer_status ci_pack_steps(ci_step *step, const ci_step_packing *how, const char **weights) {
-    const int count =
-        ci_product_steps(how->main, how->tap_multiple) + ci_product_steps(how->shortcut, how->tap_multiple);
+cinfer_status ci_pack_steps(ci_step *step, const ci_step_packing *packing, const char **weights) {
+    const int count = ci_product_steps(packing->main, packing->tap_multiple) +
+                      ci_product_steps(packing->shortcut, packing->tap_multiple);
     char tag[64];
-    snprintf(tag, sizeof tag, "%ssteps of taps padded to %d", how->adjacent ? "adjacent " : "", how->tap_multiple);
-    return ci_constant_from(step, ci_hash_product(ci_hash_product(CI_HASH_SEED, how->main), how->shortcut), tag,
-                            (size_t)count * step_bytes(how->main) + (size_t)256 * CI_ROW_BYTES, fill_steps, how,
+    snprintf(tag, sizeof tag, "%ssteps of taps padded to %d", packing->adjacent ? "adjacent " : "",
+             packing->tap_multiple);
+    return ci_constant_from(step, ci_hash_product(ci_hash_product(CI_HASH_SEED, packing->main), packing->shortcut), tag,
+                            (size_t)count * step_bytes(packing->main) + (size_t)256 * CI_ROW_BYTES, fill_steps, packing,
                             (const void **)weights);
 }
 
