@@ -126,7 +126,7 @@ def without_libraries(root, infer, tmp_path):
         (tmp_path / name).touch()
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
     command = [infer, root / "models/lenet.json", root / "samples/images/sneaker.png", "--device", "cuda", "--json"]
-    return lambda *options: run(*command, *options, LD_LIBRARY_PATH=path)
+    return lambda *options: run(*command, *options, LD_LIBRARY_PATH=path, CINFER_VENDOR_PATH="")
 
 
 @pytest.mark.gpu

@@ -179,8 +179,10 @@ def test_a_row_of_nan_gets_an_error_and_no_label(tmp_path, device):
 
 @pytest.mark.parametrize("device", DEVICES[1:])
 def test_an_overflow_fails_only_its_own_row(tmp_path, device):
-    np.save(tmp_path / "x.npy", [[1, 2], [300, 0], [4, 3]])
-    model = write_model(tmp_path, [{"name": "square", "type": "mul", "inputs": ["x", "x"]}], ["batch", 2])
+    np.save(tmp_path / "x.npy", [[[1], [2]], [[300], [0]], [[4], [3]]])
+    square = {"name": "square", "type": "mul", "inputs": ["x", "x"]}
+    stored = {"name": "total", "type": "reduce", "function": "sum", "axes": [2]}  # alone, the square stays in fp32
+    model = write_model(tmp_path, [square, stored], ["batch", 2, 1])
     outcome = infer(model, "x.npy", "--precision", "fp16", "--save", "y.npy", cwd=tmp_path, status=1, device=device)
     assert "x.npy[1]" in outcome.err and '"square"' in outcome.err
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), [[1, 4], [np.nan, np.nan], [16, 9]])
