@@ -51,7 +51,7 @@ static void propose(ci_step *step) {
     const ci_attention_task task = ci_attention_task_of(step->node);
     state->scale = task.scale;
     if (step->node->tensor.dtype == CI_F32)
-        ci_decline(step, "cuDNN's attention needs fp16");
+        ci_decline(step, "cuDNN's attention needs 16 bits");
     else if (task.masked || task.causal)
         ci_decline(step, "cuDNN's attention takes no mask, causal or other");
     else if (task.size % 8 || task.value_size % 8)
