@@ -28,13 +28,19 @@ build_and_test() {
     failed+=("ctest in $folder")
 }
 
+# The emulated H100 has every kernel, so it is the one that takes every table in every type.
 test_emulated() {
-  local options=(-DCINFER_CUDA=OFF -DCINFER_EMULATOR=ON -DCMAKE_C_COMPILER=gcc) left_out='_cpu$' arch
-  $more || left_out+='|^layers_(dense_mlp|inverted_residual|product_(fusion|large|pair)|squeeze_excite)_'
-  build_and_test "$build/emulated" "$left_out" "${options[@]}"
-  $more || return 0
+  local options=(-DCINFER_CUDA=OFF -DCINFER_EMULATOR=ON -DCMAKE_C_COMPILER=gcc) arch
+  local for_hopper='_cpu$|^layers_(dense_mlp|product_(large|pair))_'
+  if ! $more; then
+    CINFER_TEST_ONCE=1 CINFER_TEST_TARGET='@(cpu|fp16)' build_and_test "$build/emulated" \
+      "$for_hopper|^layers_(inverted_residual|product_fusion|squeeze_excite)_" "${options[@]}"
+    return
+  fi
+  build_and_test "$build/emulated" '_cpu$' "${options[@]}"
   for arch in 80 75; do # the emulator's tests of itself use Hopper's instructions
-    build_and_test "$build/emulated-$arch" "$left_out|^emulator_" "${options[@]}" -DCMAKE_C_FLAGS=-DCI_ARCH=$arch
+    CINFER_TEST_ONCE=1 CINFER_TEST_TARGET='@(cpu|fp16|fp32)' build_and_test "$build/emulated-$arch" \
+      "$for_hopper|^layers_(product_halo|vendor)_|^emulator_" "${options[@]}" -DCMAKE_C_FLAGS=-DCI_ARCH=$arch
   done
 }
 
