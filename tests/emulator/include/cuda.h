@@ -3,6 +3,8 @@
 
 #include <stdint.h>
 
+#define CUDA_VERSION 13000
+
 typedef struct __attribute__((aligned(128))) {
     uint64_t opaque[16];
 } CUtensorMap;

@@ -69,7 +69,8 @@ struct Block {
 
         // Before the wait: weights into the ring, and the rest of them into L2.
         if (elected()) {
-            prefetch_map(p.operands.sources[first_step >= p.operands.main_steps].map);
+            // CUDA 12's ptxas drops a computed offset from this instruction's address, which then faults.
+            prefetch_map(p.operands.sources[CUDA_VERSION >= 13000 && first_step >= p.operands.main_steps].map);
             for (int step = 0; step < ahead; step++)
                 barrier_expect(ring.full(step), STAGE_BYTES), load_weights(step, step);
             for (int step = ahead; step < steps && blockIdx.z == 0; step++)
