@@ -32,6 +32,7 @@
     X(pool2d)                                                                                                          \
     X(pow)                                                                                                             \
     X(prelu)                                                                                                           \
+    X(quantize)                                                                                                        \
     X(range)                                                                                                           \
     X(reduce)                                                                                                          \
     X(reshape)                                                                                                         \
@@ -47,7 +48,9 @@ LAYER_TYPES(DECLARE)
 const ci_layer_type *const ci_layer_types[] = {LAYER_TYPES(ADDRESS) NULL};
 
 DECLARE(custom)
-const ci_layer_type *const ci_adapter_layer = &ci_copy_type, *const ci_callback_layer = &ci_custom_type;
+DECLARE(dequantize)
+const ci_layer_type *const ci_adapter_layer = &ci_copy_type, *const ci_quantized_adapter_layer = &ci_dequantize_type,
+                           *const ci_callback_layer = &ci_custom_type;
 
 const ci_layer_type *ci_find_layer_type(const char *name) {
     for (const ci_layer_type *const *type = ci_layer_types; *type; type++)

@@ -12,7 +12,7 @@ typedef struct {
     double mma_flops;                 /* in 16 bits with mma.sync, which doesn't reach the peak from Hopper on */
 } ci_rates;
 
-typedef struct {
+typedef struct ci_device {
     int index; /* -1: the CPU, and the rest is zero */
     char name[256];
     int capability; /* of the GPU: 90 for compute capability 9.0 */

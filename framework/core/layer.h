@@ -65,7 +65,8 @@ typedef struct ci_node {
     bool is_view;          /* it shares its first input's storage, so no step computes it */
     bool is_port; /* it lies in the caller's memory: `data` changes between runs and has only its type's alignment */
 
-    ci_precision precision;
+    ci_precision precision; /* never one of 8 bits: that is CI_FP16, and sets the next */
+    bool may_use_8_bits;
     ci_backend backend; /* the user's choice */
     bool backend_is_binding;
 } ci_node;
@@ -91,6 +92,7 @@ typedef enum {
 } ci_layout;
 
 enum { CI_RESULT = -1 };
+struct ci_device;
 
 /* A layer that keeps scores only moves or mixes those of its inputs. */
 typedef enum { CI_CHANGES_SCORES, CI_KEEPS_SCORES, CI_MAKES_SOFTMAX, CI_MAKES_SIGMOID } ci_score_effect;
@@ -105,8 +107,11 @@ typedef struct ci_layer_type {
     cinfer_status (*shape)(ci_node *node);
     /* Where it keeps the shape it changes nothing. The planner drops a layer whose formulas make it so. */
     bool only_changes_sizes;
+    /* Optional: whether the planner drops it on this device, for its first input. */
+    bool (*is_left_out)(const ci_node *node, const struct ci_device *device);
     /* Optional: the element type that it needs of an input, or gives its result for CI_RESULT. Without this rule all
-     * have the type that the node's precision stores. */
+     * have the type that the node's precision stores. It may go by its inputs' types, and by its result's for an input.
+     * A quantised result has the quantum that the shape rule set, or else that of the first input. */
     ci_dtype (*dtype)(const ci_node *node, int input);
     ci_layout layout;
     /* With CI_LAYOUT_WEIGHT: gives the output's elements in place of weights[0]. They may differ between plans. */
@@ -126,8 +131,9 @@ typedef struct ci_layer_type {
 /* The registry, which ends in NULL. */
 extern const ci_layer_type *const ci_layer_types[];
 const ci_layer_type *ci_find_layer_type(const char *name);
-/* The types that the framework adds itself: one that changes strides or element type, and one for ci_custom. */
-extern const ci_layer_type *const ci_adapter_layer, *const ci_callback_layer;
+/* The types that the framework adds itself: one that changes strides or element type, one that does so for a quantised
+ * tensor, and one for ci_custom. */
+extern const ci_layer_type *const ci_adapter_layer, *const ci_quantized_adapter_layer, *const ci_callback_layer;
 
 /* Wraps the entries of `impls` that a CPU-only build leaves out. */
 #ifdef CI_WITH_CUDA

@@ -34,6 +34,23 @@ const ci_weight *ci_model_find_weight(const cinfer_model *model, const char *nam
     return bsearch(&key, model->weights, (size_t)model->weight_count, sizeof key, ci_weight_compare);
 }
 
+float ci_weight_scale(const ci_weight *weight, int64_t index) {
+    const ci_weight *scales = weight->scales;
+    return scales ? ci_weight_at(scales, ci_shape_count(&scales->shape) > 1 ? index : 0) : 1;
+}
+
+void ci_weight_read(const ci_weight *weight, int64_t first, int64_t count, float *to) {
+    ci_to_floats(to, (const char *)weight->data + (size_t)first * ci_dtype_size(weight->dtype), weight->dtype, count);
+    if (!weight->scales || !count)
+        return;
+    const int64_t row = ci_shape_count(&weight->shape) / (weight->shape.rank ? weight->shape.dims[0] : 1);
+    for (int64_t at = 0; at < count;) {
+        const int64_t index = (first + at) / row, end = ci_min((index + 1) * row - first, count);
+        for (const float scale = ci_weight_scale(weight, index); at < end; at++)
+            to[at] *= scale;
+    }
+}
+
 /* ---------------------------------------------------------------- public queries */
 
 int cinfer_model_input_count(const cinfer_model *model) { return model ? model->input_count : 0; }

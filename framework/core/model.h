@@ -14,13 +14,15 @@ typedef enum { CI_AUTO, CI_NATIVE, CI_CUDNN, CI_CUBLAS, CI_CPU } ci_backend;
 /* Names in the order of the values, ending in NULL. */
 extern const char *const ci_backend_names[];
 
-typedef struct {
+typedef struct ci_weight {
     const char *name;
     ci_dtype dtype;
     ci_shape shape;
     const void *data; /* row-major and possibly unaligned: read it with ci_weight_read */
     /* If set, the file's name for a type that we can't read, such as "I64". The shape is then [0]. */
     const char *foreign_type;
+    /* Of a quantised one: NAME_scale, a factor for each index of its first axis or one for all. */
+    const struct ci_weight *scales;
 } ci_weight;
 
 /* A layer has one result. The model's inputs are its first layers, with no type. */
@@ -82,9 +84,10 @@ const ci_weight *ci_model_find_weight(const cinfer_model *model, const char *nam
 /* Orders weights by name, for qsort. */
 int ci_weight_compare(const void *a, const void *b);
 
-static inline void ci_weight_read(const ci_weight *weight, int64_t first, int64_t count, float *to) {
-    ci_to_floats(to, (const char *)weight->data + (size_t)first * ci_dtype_size(weight->dtype), weight->dtype, count);
-}
+/* A quantised weight's elements come with their scales applied. */
+void ci_weight_read(const ci_weight *weight, int64_t first, int64_t count, float *to);
+/* The scale of that index of its first axis; 1 unless it is quantised. */
+float ci_weight_scale(const ci_weight *weight, int64_t index);
 
 static inline float ci_weight_at(const ci_weight *weight, int64_t index) {
     float value;

@@ -93,7 +93,7 @@ cinfer_status cinfer_options_set_precision(cinfer_options *options, const char *
         return null_argument();
     const int value = index_among(ci_precision_names, CI_FP32, precision);
     if (value < 0)
-        return ci_fail(CINFER_ERROR_ARGUMENT, "precision \"%s\" is not fp32, tf32, fp16 or bf16", precision);
+        return ci_fail(CINFER_ERROR_ARGUMENT, "precision \"%s\" is not fp32, tf32, fp16, bf16, int8 or fp8", precision);
     if (layers)
         return append(&options->pool, &options->precisions, layers, value);
     options->precision = (ci_precision)value;

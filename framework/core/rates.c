@@ -32,7 +32,9 @@ void ci_derive_rates(ci_device *device, double megahertz, double bytes_a_microse
                                          [CI_FP32] = plain,
                                          [CI_TF32] = device->arch >= 80 ? matrix / 2 : plain,
                                          [CI_FP16] = matrix,
-                                         [CI_BFP16] = device->arch >= 80 ? matrix : plain},
+                                         [CI_BFP16] = device->arch >= 80 ? matrix : plain,
+                                         [CI_INT8] = 2 * matrix,
+                                         [CI_FP8] = 2 * matrix},
                                .mma_flops = mma};
 }
 

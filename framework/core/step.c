@@ -21,8 +21,14 @@ cinfer_status ci_bind_weight(ci_node *node, int slot, const char *suffix, bool r
         return ci_fail(CINFER_ERROR_FORMAT, "weight \"%s\" is missing; it should be %s", name,
                        ci_shape_text(&shape).text);
     if (weight && weight->foreign_type)
-        return ci_fail(CINFER_ERROR_FORMAT, "weight \"%s\" is %s, but only F32, F16 and BF16 can be read", name,
-                       weight->foreign_type);
+        return ci_fail(CINFER_ERROR_FORMAT,
+                       "weight \"%s\" is %s, but only F32, F16 and BF16 can be read, or I8 and F8_E4M3 with scales",
+                       name, weight->foreign_type);
+    if (weight && ci_is_quantized(weight->dtype) && !weight->scales)
+        return ci_fail(
+            CINFER_ERROR_FORMAT,
+            "weight \"%s\" is %s, so it needs \"%s_scale\": one float, or one for each index of its first axis", name,
+            ci_dtypes[weight->dtype].name, name);
     if (weight && !ci_shape_equal(&weight->shape, &shape))
         return ci_fail(CINFER_ERROR_FORMAT, "weight \"%s\" is %s, but its input needs %s", name,
                        ci_shape_text(&weight->shape).text, ci_shape_text(&shape).text);
@@ -68,6 +74,11 @@ bool ci_step_touches_port(const ci_step *step) {
     return found;
 }
 
+ci_precision ci_arithmetic_of(const ci_node *node) {
+    const ci_dtype read = node->type->flops ? node->inputs[0]->tensor.dtype : CI_F32;
+    return read == CI_E4M3 ? CI_FP8 : ci_is_quantized(read) ? CI_INT8 : node->precision;
+}
+
 static void add_bytes(void *sum, ci_node *node) {
     const ci_tensor *tensor = &node->tensor;
     const int64_t elements = ci_min(ci_shape_count(&tensor->shape), ci_tensor_span(tensor));
@@ -81,7 +92,7 @@ double ci_step_bytes(const ci_step *step) {
         for (int slot = 0; slot < CI_MAX_WEIGHTS; slot++)
             if (step->nodes[i]->weights[slot])
                 bytes += (double)ci_shape_count(&step->nodes[i]->weights[slot]->shape) *
-                         (double)ci_dtype_size(step->nodes[i]->tensor.dtype);
+                         (double)ci_dtype_size(ci_precision_dtypes[ci_arithmetic_of(step->nodes[i])]);
     return bytes;
 }
 
@@ -101,7 +112,7 @@ double ci_roofline(const ci_step *step, double memory_share, double arithmetic_s
     const ci_device *device = &step->context->device;
     if (device->index >= 0)
         return roofline(step, device->rates.bytes * memory_share,
-                        device->rates.flops[step->node->precision] * arithmetic_share);
+                        device->rates.flops[ci_arithmetic_of(step->node)] * arithmetic_share);
     const double threads = ci_threads_count(step->context->threads);
     return roofline(step, threads * CPU_THREAD_BYTES * memory_share, threads * CPU_THREAD_FLOPS * arithmetic_share);
 }

@@ -84,6 +84,8 @@ void ci_offer(const ci_step *step, double cost);
 void ci_offer_variant(const ci_step *step, double cost, const char *name_format, ...) CI_PRINTF(3);
 void ci_decline(const ci_step *step, const char *reason);
 
+/* The node's precision, or CI_INT8 or CI_FP8 if it multiplies a quantised input. */
+ci_precision ci_arithmetic_of(const ci_node *node);
 /* Bytes that the step must read and write, and its arithmetic. */
 double ci_step_bytes(const ci_step *step);
 double ci_step_flops(const ci_step *step);

@@ -20,6 +20,7 @@ typedef struct {
     ci_shape shape;
     int64_t strides[CI_MAX_RANK]; /* in elements, never negative; 0 repeats an element */
     void *data;
+    float quantum; /* of a quantised type: the value of an element that is 1 */
 } ci_tensor;
 
 int64_t ci_shape_count(const ci_shape *shape);

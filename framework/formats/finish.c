@@ -5,6 +5,7 @@
 #include "formats/sizes.h"
 #include "vision/recipe.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -84,6 +85,19 @@ static cinfer_status sort_layers(ci_draft *draft, sorter *sort) {
 
 /* ---------------------------------------------------------------- weights */
 
+/* One that has none is refused only if a layer uses it. */
+static cinfer_status find_scales(cinfer_model *model, ci_weight *weight) {
+    char *name;
+    if (asprintf(&name, "%s_scale", weight->name) < 0)
+        return ci_no_memory();
+    const ci_weight *scales = ci_model_find_weight(model, name);
+    free(name);
+    const int64_t count = scales && !ci_is_quantized(scales->dtype) ? ci_shape_count(&scales->shape) : 0;
+    if (count == 1 || (count && count == weight->shape.dims[0]))
+        weight->scales = scales;
+    return CINFER_OK;
+}
+
 static cinfer_status sort_weights(ci_draft *draft) {
     cinfer_model *model = draft->model;
     ci_weight *next = model->weights = ci_pool_alloc(&model->pool, (size_t)model->weight_count, sizeof *next);
@@ -95,6 +109,9 @@ static cinfer_status sort_weights(ci_draft *draft) {
     for (int i = 1; i < model->weight_count; i++)
         if (!ci_weight_compare(&model->weights[i - 1], &model->weights[i]))
             return ci_fail(CINFER_ERROR_FORMAT, "two weights are named \"%s\"", model->weights[i].name);
+    for (int i = 0; i < model->weight_count; i++)
+        if (ci_is_quantized(model->weights[i].dtype))
+            CI_TRY(find_scales(model, &model->weights[i]));
     return CINFER_OK;
 }
 

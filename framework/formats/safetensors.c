@@ -66,7 +66,7 @@ static cinfer_status parse_shape(const cJSON *list, ci_shape *shape) {
 }
 
 static cinfer_status parse_tensor(ci_pool *pool, const cJSON *entry, extent *place) {
-    static const char *const types[] = {[CI_F32] = "F32", [CI_F16] = "F16", [CI_BF16] = "BF16"};
+    static const ci_dtype readable[] = {CI_F32, CI_F16, CI_BF16, CI_Q8, CI_E4M3};
     const char *type;
     CI_TRY(ci_json_string(entry, "dtype", true, &type));
     const cJSON *offsets = ci_json_get(entry, "data_offsets");
@@ -80,15 +80,15 @@ static cinfer_status parse_tensor(ci_pool *pool, const cJSON *entry, extent *pla
     weight->name = ci_pool_strdup(pool, entry->string);
     if (!weight->name)
         return ci_no_memory();
-    int dtype = 0;
-    while (dtype < CI_COUNT(types) && strcmp(type, types[dtype]) != 0)
-        dtype++;
-    if (dtype == CI_COUNT(types)) {
+    int row = 0;
+    while (row < CI_COUNT(readable) && strcmp(type, ci_dtypes[readable[row]].name) != 0)
+        row++;
+    if (row == CI_COUNT(readable)) {
         weight->shape.rank = 1;
         weight->foreign_type = ci_pool_strdup(pool, type);
         return weight->foreign_type ? CINFER_OK : ci_no_memory();
     }
-    weight->dtype = (ci_dtype)dtype;
+    weight->dtype = readable[row];
     CI_TRY(parse_shape(ci_json_get(entry, "shape"), &weight->shape));
     const size_t bytes = (size_t)ci_shape_count(&weight->shape) * ci_dtype_size(weight->dtype);
     if (bytes != place->end - place->begin)

@@ -36,7 +36,14 @@ const char *cinfer_version(void);
 
 #define CINFER_MAX_RANK 8
 
-typedef enum cinfer_dtype { CINFER_FLOAT32 = 0, CINFER_FLOAT16 = 1 } cinfer_dtype;
+typedef enum cinfer_dtype {
+    CINFER_FLOAT32 = 0,
+    CINFER_FLOAT16 = 1,
+    CINFER_UINT8 = 2,
+    CINFER_INT32 = 3,
+    CINFER_INT64 = 4,
+    CINFER_BOOL = 5 /* one byte, 0 or 1 */
+} cinfer_dtype;
 typedef enum cinfer_layout { CINFER_NCHW = 0 /* row-major, any rank */, CINFER_NHWC = 1 /* rank 4 */ } cinfer_layout;
 typedef enum cinfer_memory { CINFER_HOST = 0, CINFER_DEVICE = 1 } cinfer_memory;
 
@@ -117,8 +124,8 @@ cinfer_status cinfer_options_create(cinfer_options **options);
 void cinfer_options_free(cinfer_options *options);
 /* "auto" (the default: the first GPU, else the CPU), "cpu", "cuda" or "cuda:N". */
 cinfer_status cinfer_options_set_device(cinfer_options *options, const char *device);
-/* "fp32", "tf32", "fp16" or "bf16", for the layers that match the glob `layers`, or for the net if that is NULL. The
- * default is the model's. The CPU always computes in fp32. */
+/* "fp32", "tf32", "fp16" or "bf16", or in a quantised model "int8" or "fp8", for the layers that match the glob
+ * `layers`, or for the net if that is NULL. The default is the model's. The CPU always computes in fp32. */
 cinfer_status cinfer_options_set_precision(cinfer_options *options, const char *layers, const char *precision);
 /* "auto", "native", "cudnn", "cublas" or "cpu". A choice for named layers must be met; with `layers` NULL it applies
  * wherever that backend can serve. Of two globs that match, the later wins. */
@@ -151,7 +158,7 @@ void cinfer_net_free(cinfer_net *net);
 
 /* The CUDA device's index, or -1 on the CPU. */
 int cinfer_net_device(const cinfer_net *net);
-/* Why "auto" chose the CPU, or NULL. */
+/* Why "auto" chose the CPU, or what its GPU lacks for the model; else NULL. */
 const char *cinfer_net_notice(const cinfer_net *net);
 int cinfer_net_output_count(const cinfer_net *net);
 

@@ -20,7 +20,24 @@ static cinfer_status check_globs(const cinfer_model *model, const ci_choice *cho
     return CINFER_OK;
 }
 
+bool ci_has_weights_for(const cinfer_model *model, ci_precision precision) {
+    for (int i = 0; i < model->weight_count; i++)
+        if (model->weights[i].scales && model->weights[i].dtype == ci_precision_dtypes[precision])
+            return true;
+    return false;
+}
+
+static cinfer_status check_quantized(const cinfer_model *model, ci_precision precision) {
+    if (precision < CI_INT8 || precision == model->precision || ci_has_weights_for(model, precision))
+        return CINFER_OK;
+    return ci_fail(CINFER_ERROR_ARGUMENT, "%s has no %s weights: make them with cinfer-quantize --precision %s",
+                   model->source, ci_precision_names[precision], ci_precision_names[precision]);
+}
+
 cinfer_status ci_check_choices(const cinfer_model *model, const cinfer_options *options) {
+    CI_TRY(check_quantized(model, options->precision));
+    for (const ci_choice *choice = options->precisions; choice; choice = choice->next)
+        CI_TRY(check_quantized(model, (ci_precision)choice->value));
     for (const ci_choice *choice = options->outputs; choice; choice = choice->next)
         if (ci_model_find_layer(model, choice->layers) < 0)
             return ci_fail(CINFER_ERROR_ARGUMENT, "%s: there is no layer \"%s\" to take as an output", model->source,
@@ -51,6 +68,8 @@ void ci_pass_choices(ci_plan *plan) {
         const int own = strict ? CI_FP32 : (int)node->layer->precision;
         const int precision = gpu ? last_match(options->precisions, node->layer, own) : 0;
         node->precision = precision ? (ci_precision)precision : ci_net_precision(plan);
+        if ((node->may_use_8_bits = node->precision >= CI_INT8))
+            node->precision = CI_FP16;
         node->backend = (ci_backend)last_match(options->backends, node->layer, gpu ? (int)node->layer->backend : 0);
         node->backend_is_binding = node->backend != CI_AUTO;
         if (!node->backend_is_binding)

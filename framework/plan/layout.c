@@ -21,7 +21,7 @@ static int alignment(const pass *p, ci_dtype dtype) {
 }
 
 static int result_alignment(const ci_plan *plan, const ci_node *node) {
-    return plan->context->device.index < 0 ? 1 : ci_dtype_lanes(dtype_for(node, CI_RESULT));
+    return plan->context->device.index < 0 ? 1 : ci_dtype_lanes(node->tensor.dtype);
 }
 
 static ci_order order_for(need wanted, int rank) {
@@ -55,11 +55,11 @@ static ci_node *add_copy(const pass *p, ci_node *source, ci_dtype dtype, ci_orde
     *inputs = source;
     *copy = (ci_node){.model = source->model,
                       .layer = source->layer,
-                      .type = ci_adapter_layer,
+                      .type = ci_is_quantized(source->tensor.dtype) ? ci_quantized_adapter_layer : ci_adapter_layer,
                       .inputs = inputs,
                       .input_count = 1,
                       .owner = copy,
-                      .tensor = {.dtype = dtype, .shape = source->tensor.shape},
+                      .tensor = {.dtype = dtype, .shape = source->tensor.shape, .quantum = source->tensor.quantum},
                       .precision = source->precision};
     ci_tensor_pack(&copy->tensor, order, multiple);
     append(p->plan, copy);
@@ -88,7 +88,6 @@ static bool try_view(ci_node *node) {
     const ci_node *source = node->inputs[0];
     node->owner = source->owner;
     node->offset = source->offset;
-    node->tensor.dtype = source->tensor.dtype;
     return !source->is_port && node->type->view(node);
 }
 
@@ -96,8 +95,7 @@ static cinfer_status lay_out_view(pass *p, ci_node *node) {
     node->is_view = true;
     if (try_view(node))
         return CINFER_OK;
-    const ci_node *source = node->inputs[0];
-    CI_TRY(adapt(p, &node->inputs[0], PACKED, source->is_port ? dtype_for(node, 0) : source->tensor.dtype));
+    CI_TRY(adapt(p, &node->inputs[0], PACKED, node->tensor.dtype));
     return try_view(node) ? CINFER_OK : ci_fail(CINFER_ERROR_UNSUPPORTED, "strides can't express it");
 }
 
@@ -126,7 +124,7 @@ static ci_order output_order(const ci_node *node) {
 static void move_home(const pass *p, ci_node *node) {
     const ci_home home = p->homes[node->index];
     const ci_dtype dtype = node->tensor.dtype;
-    if (!home.concat || home.concat == node || dtype_for(home.concat, CI_RESULT) != dtype)
+    if (!home.concat || home.concat == node || home.concat->tensor.dtype != dtype)
         return;
     /* Any other layout can pass for an image when it has one channel, but needs its last axis to stay adjacent. */
     bool moves = (node->type->layout == CI_LAYOUT_IMAGE || node->type->layout == CI_LAYOUT_FOLLOW) &&
@@ -145,7 +143,7 @@ static cinfer_status lay_out(pass *p, ci_node *node) {
     const ci_layout layout = node->type->layout;
     if (layout == CI_LAYOUT_VIEW)
         return lay_out_view(p, node);
-    const ci_dtype dtype = node->tensor.dtype = dtype_for(node, CI_RESULT);
+    const ci_dtype dtype = node->tensor.dtype;
     const need first = layout == CI_LAYOUT_IMAGE ? IMAGE : layout == CI_LAYOUT_ROWS ? ROWS : ANY;
     for (int i = 0; i < node->input_count; i++)
         CI_TRY(adapt(p, &node->inputs[i],
@@ -173,6 +171,15 @@ static cinfer_status port_order(const ci_node *node, const cinfer_tensor *given,
 
 static ci_dtype port_dtype(const cinfer_tensor *given) { return given->dtype == CINFER_FLOAT16 ? CI_F16 : CI_F32; }
 
+/* A view has its source's type, unless it shows a copy of a port. */
+static void choose_type(ci_node *node) {
+    const ci_node *source = node->input_count ? node->inputs[0] : NULL;
+    const bool shows = source && node->type->layout == CI_LAYOUT_VIEW && !source->is_port;
+    node->tensor.dtype = shows ? source->tensor.dtype : dtype_for(node, CI_RESULT);
+    if (source && ci_is_quantized(node->tensor.dtype) && !node->tensor.quantum)
+        node->tensor.quantum = source->tensor.quantum;
+}
+
 cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const cinfer_tensor *outputs) {
     ci_node **layers = plan->nodes;
     const int layer_count = plan->node_count;
@@ -181,8 +188,13 @@ cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const c
         most_copies += (size_t)layers[i]->input_count;
     pass p = {plan, ci_pool_alloc(&plan->pool, most_copies, sizeof(ci_node *)),
               ci_pool_alloc(&plan->pool, (size_t)layer_count, sizeof(ci_home))};
-    for (int i = 0; i < layer_count; i++)
+    for (int i = 0; i < layer_count; i++) {
         layers[i]->index = i;
+        if (layers[i]->is_port)
+            layers[i]->tensor.dtype = port_dtype(&inputs[i]);
+        else
+            choose_type(layers[i]);
+    }
     if (p.homes)
         ci_find_homes(plan, p.homes, result_alignment);
     plan->nodes = ci_pool_alloc(&plan->pool, (size_t)layer_count + most_copies, sizeof(ci_node *));
@@ -196,7 +208,6 @@ cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const c
         if (node->is_port) {
             CI_TRY(port_order(node, &inputs[i], &order));
             node->owner = node;
-            node->tensor.dtype = port_dtype(&inputs[i]);
             ci_tensor_pack(&node->tensor, order, 1);
         } else {
             CI_TRY(ci_blame(node, lay_out(&p, node)));

@@ -19,6 +19,7 @@ cinfer_status ci_find_cover(ci_plan *plan, int *stuck);
 cinfer_status ci_pass_memory(ci_plan *plan);
 
 /* Does every layer that the options name exist? */
+bool ci_has_weights_for(const cinfer_model *model, ci_precision precision);
 cinfer_status ci_check_choices(const cinfer_model *model, const cinfer_options *options);
 /* The precision of the layers that have none of their own. */
 ci_precision ci_net_precision(const ci_plan *plan);

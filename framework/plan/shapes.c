@@ -49,7 +49,8 @@ static cinfer_status shape_input(ci_node *node, const cinfer_tensor *given, int 
 
 /* Such as padding by a formula that gives 0. */
 static bool is_idle(const ci_plan *plan, const ci_node *node) {
-    if (!node->layer->formulas || !node->type->only_changes_sizes)
+    const bool left_out = node->type->is_left_out && node->type->is_left_out(node, &plan->context->device);
+    if (!left_out && (!node->layer->formulas || !node->type->only_changes_sizes))
         return false;
     for (int i = 0; i < plan->output_count; i++)
         if (plan->outputs[i] == node)

@@ -125,7 +125,7 @@ void ci_timings_close(ci_timings *timings) {
 static void hash_tensor(void *argument, ci_node *node) {
     uint64_t *hash = argument;
     const ci_tensor *tensor = &node->tensor;
-    const int64_t misalignment = node->offset % 8;
+    const int64_t misalignment = node->offset % 16;
     HASH(*hash, tensor->dtype);
     HASH(*hash, misalignment);
     for (int i = 0; i < tensor->shape.rank; i++) {
@@ -143,7 +143,8 @@ uint64_t ci_timing_key(const ci_step *step) {
         const ci_node *node = step->nodes[i];
         hash = ci_hash(hash, node->type->name, strlen(node->type->name));
         hash = ci_hash(hash, node->attrs, node->type->attrs_size);
-        HASH(hash, node->precision);
+        const ci_precision precision = ci_arithmetic_of(node);
+        HASH(hash, precision);
     }
     ci_step_visit(step, hash_tensor, &hash);
     return hash;

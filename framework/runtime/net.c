@@ -54,6 +54,15 @@ static cinfer_status choose_device(cinfer_net *net) {
     return (net->notice = strdup(cinfer_last_error())) ? CINFER_OK : ci_no_memory();
 }
 
+static cinfer_status note_missing_fp8(cinfer_net *net) {
+    const ci_device *device = &net->context.device;
+    const ci_precision precision = net->options->precision ? net->options->precision : net->model->precision;
+    if (device->index < 0 || device->hopper || precision < CI_INT8 || !ci_has_weights_for(net->model, CI_FP8))
+        return CINFER_OK;
+    net->notice = strdup("FP8 needs the Hopper kernels, so this GPU computes the model's FP8 layers in fp16");
+    return net->notice ? CINFER_OK : ci_no_memory();
+}
+
 static cinfer_status start_gpu(cinfer_net *net) {
     int previous;
     void *flag = NULL;
@@ -80,6 +89,7 @@ static cinfer_status start(cinfer_net *net, const cinfer_options *options, const
             return ci_no_memory();
     } else {
         CI_TRY(choose_device(net));
+        CI_TRY(note_missing_fp8(net));
         CI_TRY(ci_constants_create(&net->context.constants));
     }
     CI_TRY(ci_threads_create(net->options->threads, &net->context.threads));

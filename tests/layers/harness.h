@@ -36,7 +36,7 @@ typedef struct {
     cinfer_options options;
 } target;
 
-enum { MAX_TARGETS = CI_PRECISION_COUNT - 1 };
+enum { MAX_TARGETS = CI_BFP16 };
 
 /* One for each precision on a GPU, and one on the CPU. It fails without a GPU. */
 cinfer_status open_targets(bool gpu, target targets[MAX_TARGETS], int *count);

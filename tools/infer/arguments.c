@@ -20,7 +20,7 @@ static const char help[] =
     "\n"
     "How to run:\n"
     "  --device auto|cpu|cuda[:N]    cuda:0,cuda:1 spreads batches over both (default: auto)\n"
-    "  --precision [LAYER=]NAME      fp32, tf32, fp16 or bf16 (default: the model's)\n"
+    "  --precision [LAYER=]NAME      fp32, tf32, fp16, bf16, int8 or fp8 (default: the model's)\n"
     "  --backend [LAYER=]NAME        auto, native, cudnn, cublas or cpu; repeatable, and LAYER may be a glob\n"
     "  --tune                        choose kernels by timing them; the times are cached\n"
     "  --batch N                     inputs in one run; bench takes a list, such as 1,32,256\n"

@@ -27,7 +27,7 @@ cinfer_net *create_net(const arguments *args, const cinfer_model *model, int dev
     require(cinfer_options_set_device(args->options, args->devices[device]));
     require(cinfer_net_create(model, args->options, &net));
     if (cinfer_net_notice(net))
-        say("running on the CPU: %s", cinfer_net_notice(net));
+        say("%s%s", cinfer_net_device(net) < 0 ? "running on the CPU: " : "", cinfer_net_notice(net));
     return net;
 }
 

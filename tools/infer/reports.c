@@ -70,7 +70,7 @@ static subject subject_of(const arguments *args, const cinfer_model *model) {
     return s;
 }
 
-static bool has_16_bits(const char *precision) { return !strcmp(precision, "fp16") || !strcmp(precision, "bf16"); }
+static bool has_16_bits(const char *precision) { return !strstr(precision, "32"); }
 
 /* Plans for a batch size, or 0 for the model's own, and gives the description. A 16-bit net on a GPU gets images as it
  * would from a decoder there, in fp16 and channels-last. Only the description tells a model's own precision. */

@@ -63,6 +63,37 @@ CI_DEVICE uint32_t round_to_tf32(uint32_t bits) {
     return bits;
 }
 
+// Four integers, each saturated to a byte, the first lowest.
+template <bool SIGNED>
+CI_DEVICE uint32_t pack_bytes(int a, int b, int c, int d) {
+    uint32_t word;
+#define CI_PACK(type)                                                                                                  \
+    asm("{.reg .b32 high; cvt.pack.sat." type ".s32.b32 high, %4, %3, 0; cvt.pack.sat." type                           \
+        ".s32.b32 %0, %2, %1, high;}"                                                                                  \
+        : "=r"(word)                                                                                                   \
+        : "r"(a), "r"(b), "r"(c), "r"(d))
+    if constexpr (SIGNED)
+        CI_PACK("s8");
+    else
+        CI_PACK("u8");
+    return word;
+}
+
+// Two floats to e4m3, saturated, in the low 16 bits; and those to two halves. Nothing holds e4m3 before sm_90.
+CI_DEVICE uint32_t pack_e4m3([[maybe_unused]] float low, [[maybe_unused]] float high) {
+    uint16_t pair = 0;
+#if CI_ARCH >= 90
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+#endif
+    return pair;
+}
+CI_DEVICE uint32_t unpack_e4m3(uint32_t pair) {
+#if CI_ARCH >= 90
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((uint16_t)pair));
+#endif
+    return pair;
+}
+
 #define CI_MMA(shape, type)                                                                                            \
     asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                                        \
         ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                                   \

@@ -31,6 +31,25 @@ void load_matrices(uint32_t (&r)[4], uint32_t address, Site site = {});
 void load_matrices_transposed(uint32_t (&r)[4], uint32_t address, Site site = {});
 
 inline uint32_t round_to_tf32(uint32_t bits) { return ~bits & 0x7f800000 ? (bits + 0x1000) & ~0x1fffu : bits; }
+
+template <bool SIGNED>
+uint32_t pack_bytes(int a, int b, int c, int d) {
+    const auto byte = [](int x) { return (uint32_t)ci_min(ci_max(x, SIGNED ? -128 : 0), SIGNED ? 127 : 255) & 0xff; };
+    return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
+inline uint32_t pack_e4m3(float low, float high) {
+    const float values[] = {low, high};
+    uint32_t pair = 0;
+    ci_from_floats(&pair, CI_E4M3, values, 2);
+    return pair;
+}
+inline uint32_t unpack_e4m3(uint32_t pair) {
+    float values[2];
+    ci_to_floats(values, &pair, CI_E4M3, 2);
+    ci_from_floats(&pair, CI_F16, values, 2);
+    return pair;
+}
+
 template <class T>
 void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site = {}) {
     emulator::mma(PRECISION_OF<T>, c, a, b0, b1, site);
