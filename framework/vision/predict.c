@@ -88,9 +88,11 @@ static cinfer_status run_tensors(cinfer_net *net, const cinfer_tensor *inputs, i
     ci_placement *placements = ci_pool_alloc(&results->pool, (size_t)results->row_count, sizeof *placements);
     if (!placements)
         return ci_no_memory();
+    const ci_recipe *recipe = net->model->inputs[0].recipe;
+    const int down = recipe ? ci_recipe_axis(recipe, 2) : 2;
     for (int row = 0; row < results->row_count; row++)
         for (int axis = 0; axis < 2; axis++) {
-            const int size = first->rank == 4 ? (int)ci_min(first->shape[2 + axis], INT32_MAX) : 1;
+            const int size = first->rank == 4 ? (int)ci_min(first->shape[down + axis], INT32_MAX) : 1;
             placements[row].axes[axis] = (ci_fit){size, size, 0, size};
         }
     results->placements = placements;

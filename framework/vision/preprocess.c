@@ -23,7 +23,7 @@ static cinfer_status place_image(const cinfer_model *model, const cinfer_image *
     const ci_image_view view = ci_image_view_of(image, input->recipe->exif);
     CI_TRY(ci_place(input->recipe, view.size[0], view.size[1], placement));
     for (int axis = 0; axis < 2; axis++) {
-        const int64_t wanted = input->shape.dims[2 + axis];
+        const int64_t wanted = input->shape.dims[ci_recipe_axis(input->recipe, 2 + axis)];
         if (wanted > 0 && wanted != placement->axes[axis].input)
             return ci_fail(CINFER_ERROR_ARGUMENT,
                            "this %dx%d image has a %s of %d after the model's recipe, but the model takes %lld",
@@ -33,18 +33,27 @@ static cinfer_status place_image(const cinfer_model *model, const cinfer_image *
     return CINFER_OK;
 }
 
+static ci_shape batch_shape(const ci_recipe *recipe, int count, const ci_placement *placement) {
+    const int64_t sizes[] = {count, recipe->channels, placement->axes[0].input, placement->axes[1].input};
+    ci_shape shape = {.rank = 4};
+    for (int axis = 0; axis < 4; axis++)
+        shape.dims[ci_recipe_axis(recipe, axis)] = sizes[axis];
+    return shape;
+}
+
 cinfer_status cinfer_model_image_shape(const cinfer_model *model, const cinfer_image *image, int64_t shape[4]) {
     const ci_recipe *recipe;
     CI_TRY(recipe_of(model, &recipe));
     if (!shape)
         return ci_fail(CINFER_ERROR_ARGUMENT, "the shape is null");
     ci_placement placement;
-    CI_TRY(image ? place_image(model, image, &placement) : ci_place(recipe, 1, 1, &placement));
-    const bool keeps_size = !recipe->shorter && !recipe->resize[0] && !recipe->crop[0] && !recipe->letterbox[0];
-    shape[0] = 1;
-    shape[1] = recipe->channels;
-    for (int axis = 0; axis < 2; axis++)
-        shape[2 + axis] = !image && keeps_size ? model->inputs[0].shape.dims[2 + axis] : placement.axes[axis].input;
+    enum { TYPICAL_SIDE = 512 };
+    CI_TRY(image ? place_image(model, image, &placement) : ci_place(recipe, TYPICAL_SIDE, TYPICAL_SIDE, &placement));
+    memcpy(shape, batch_shape(recipe, 1, &placement).dims, 4 * sizeof *shape);
+    const bool keeps_size =
+        !recipe->shorter && !recipe->crop[0] && !ci_sides_given(&recipe->resize) && !ci_sides_given(&recipe->pad);
+    for (int axis = 2; axis < 4 && !image && keeps_size; axis++)
+        shape[ci_recipe_axis(recipe, axis)] = model->inputs[0].shape.dims[ci_recipe_axis(recipe, axis)];
     return CINFER_OK;
 }
 
@@ -69,7 +78,7 @@ cinfer_status ci_image_batch_of(const cinfer_model *model, cinfer_image *const *
                            first[1].input, first[0].input, i, fit[1].input, fit[0].input);
     }
     batch->placements = placements;
-    batch->tensor.shape = (ci_shape){4, {count, batch->recipe->channels, first[0].input, first[1].input}};
+    batch->tensor.shape = batch_shape(batch->recipe, count, placements);
     return CINFER_OK;
 }
 
@@ -101,11 +110,16 @@ cinfer_status ci_preprocess(cinfer_net *net, ci_image_batch *batch) {
         CI_TRY(ci_buffer_reserve(buffers->device, &buffers->input, bytes_of(&batch->tensor)));
         batch->tensor.data = buffers->input.data;
     }
+    ci_image_batch planar = *batch;
+    for (int axis = 0; axis < 4; axis++) {
+        planar.tensor.shape.dims[axis] = batch->tensor.shape.dims[ci_recipe_axis(batch->recipe, axis)];
+        planar.tensor.strides[axis] = batch->tensor.strides[ci_recipe_axis(batch->recipe, axis)];
+    }
 #ifdef CI_WITH_CUDA
     if (context->device.index >= 0)
-        return ci_preprocess_gpu(context, buffers, batch);
+        return ci_preprocess_gpu(context, buffers, &planar);
 #endif
-    return ci_preprocess_cpu(context, batch);
+    return ci_preprocess_cpu(context, &planar);
 }
 
 static cinfer_status check_tensor(const cinfer_net *net, const cinfer_tensor *tensor, const ci_shape *shape) {

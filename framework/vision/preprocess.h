@@ -10,7 +10,7 @@ typedef struct {
     const ci_recipe *recipe;
     cinfer_image *const *images;
     const ci_placement *placements;
-    ci_tensor tensor; /* [images, channels, height, width] */
+    ci_tensor tensor; /* in the order of the model's input */
 } ci_image_batch;
 
 /* Checks the images against the model, and sets all but the tensor's type, strides and data. */
@@ -29,6 +29,7 @@ typedef struct {
     ci_buffer pinned; /* and here */
 } ci_image_buffers;
 
+/* For these two the tensor is [images, channels, height, width]. */
 cinfer_status ci_preprocess_cpu(ci_context *context, const ci_image_batch *batch);
 cinfer_status ci_preprocess_gpu(ci_context *context, ci_image_buffers *buffers, const ci_image_batch *batch);
 

@@ -40,24 +40,25 @@ static void make_band(void *argument, int64_t item, int thread) {
     const uint8_t *pixels = w->batch->images[image]->pixels;
     const size_t size = (size_t)first->size;
 
-    /* One line of sums, and a ring that holds source line n at n % taps. */
+    /* One line of sums, and a ring that holds source line n at n % taps. `held` has n + 1 there. */
     ci_pixel *sums = malloc((1 + (size_t)second->taps) * size * sizeof *sums);
-    if (!sums) {
+    int *held = calloc((size_t)second->taps, sizeof *held);
+    if (!sums || !held) {
         __atomic_store_n(&w->out_of_memory, true, __ATOMIC_RELAXED);
+        free(sums), free(held);
         return;
     }
     const int64_t band = item % w->bands;
-    int next_line = 0;
     for (int at = (int)(second->size * band / w->bands); at < second->size * (band + 1) / w->bands; at++) {
         const ci_taps taps = ci_taps_at(second, w->entries, at);
         memset(sums, 0, size * sizeof *sums);
         for (int t = 0; t < taps.count; t++) {
             const int line = taps.first + t;
             ci_pixel *kept = sums + (size_t)(1 + line % second->taps) * size;
-            if (line >= next_line) {
+            if (held[line % second->taps] != line + 1) {
                 for (int i = 0; i < first->size; i++)
                     kept[i] = ci_first_pass(&resampling, pixels, ci_taps_at(first, w->entries, i), line);
-                next_line = line + 1;
+                held[line % second->taps] = line + 1;
             }
             const int32_t weight = taps.weights[t];
             for (size_t i = 0; i < size; i++)
@@ -65,7 +66,7 @@ static void make_band(void *argument, int64_t item, int thread) {
         }
         store_line(w, image, at, sums, !taps.count);
     }
-    free(sums);
+    free(sums), free(held);
 }
 
 static cinfer_status preprocess(ci_context *context, const ci_image_batch *batch, ci_pool *pool) {

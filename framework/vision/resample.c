@@ -2,6 +2,7 @@
 #include "vision/resample.h"
 
 #include <math.h>
+#include <string.h>
 
 /* ---------------------------------------------------------------- geometry */
 
@@ -14,34 +15,55 @@ static int crop_offset(ci_crop_round rounding, int spare) {
     return spare < 0 ? spare / 2 : (int)nearbyint(spare / 2.0);
 }
 
-static double resized_size(const ci_recipe *recipe, const int source[2], int axis) {
-    if (recipe->letterbox[0]) {
-        const double ratio = fmin((double)recipe->letterbox[0] / source[0], (double)recipe->letterbox[1] / source[1]);
-        return fmax(nearbyint(source[axis] * ratio), 1);
+/* Sets `size` to those sides for an image of the size `from`, or to `from` if there are none. */
+static cinfer_status apply_sides(const char *key, const ci_sides *sides, const double from[2], double size[2]) {
+    for (int axis = 0; axis < 2; axis++) {
+        size[axis] = from[axis];
+        if (ci_sides_given(sides))
+            CI_TRY(ci_sides_value(sides, from, axis, &size[axis]));
+        if (!(size[axis] >= 1) || size[axis] != floor(size[axis]))
+            return ci_fail(
+                CINFER_ERROR_ARGUMENT,
+                "the recipe's \"%s\" gives a %.0fx%.0f image a %s of %g, but a size must be whole and at least 1", key,
+                from[1], from[0], axis ? "width" : "height", size[axis]);
     }
-    if (recipe->cover[0])
-        return nearbyint(source[axis] /
-                         fmin((double)source[0] / recipe->cover[0], (double)source[1] / recipe->cover[1]));
-    if (recipe->shorter)
-        return floor((double)recipe->shorter * source[axis] / (double)ci_min(source[0], source[1]));
-    return recipe->resize[axis] ? recipe->resize[axis] : source[axis];
+    return CINFER_OK;
+}
+
+static cinfer_status resized_size(const ci_recipe *recipe, const double source[2], double size[2]) {
+    for (int axis = 0; axis < 2; axis++)
+        if (recipe->letterbox[0]) {
+            const double ratio = fmin(recipe->letterbox[0] / source[0], recipe->letterbox[1] / source[1]);
+            size[axis] = fmax(nearbyint(source[axis] * ratio), 1);
+        } else if (recipe->cover[0]) {
+            size[axis] = nearbyint(source[axis] / fmin(source[0] / recipe->cover[0], source[1] / recipe->cover[1]));
+        } else if (recipe->shorter) {
+            size[axis] = floor(recipe->shorter * source[axis] / fmin(source[0], source[1]));
+        } else {
+            return apply_sides("resize", &recipe->resize, source, size);
+        }
+    return CINFER_OK;
 }
 
 cinfer_status ci_place(const ci_recipe *recipe, int height, int width, ci_placement *placement) {
-    const int source[2] = {height, width};
-    const double resized[2] = {resized_size(recipe, source, 0), resized_size(recipe, source, 1)};
+    const double source[2] = {height, width};
+    double resized[2], padded[2];
+    CI_TRY(resized_size(recipe, source, resized));
+    CI_TRY(apply_sides("pad", &recipe->pad, resized, padded));
+    if (padded[0] < resized[0] || padded[1] < resized[1])
+        return ci_fail(CINFER_ERROR_ARGUMENT, "the recipe pads to %.0fx%.0f, but this image is %.0fx%.0f by then",
+                       padded[1], padded[0], resized[1], resized[0]);
     /* Only the crop is computed, so the rest may be of any size that can be counted. */
-    if (recipe->crop[0] ? fmax(resized[0], resized[1]) > (1 << 30) : resized[0] * resized[1] > CI_MAX_IMAGE_PIXELS)
+    if (recipe->crop[0] ? fmax(padded[0], padded[1]) > (1 << 30) : padded[0] * padded[1] > CI_MAX_IMAGE_PIXELS)
         return ci_fail(CINFER_ERROR_FORMAT, "the recipe would resize this %dx%d image to %.0fx%.0f, which is too large",
-                       width, height, resized[1], resized[0]);
+                       width, height, padded[1], padded[0]);
     for (int axis = 0; axis < 2; axis++) {
-        ci_fit fit = {source[axis], (int)resized[axis], 0, (int)resized[axis]};
-        if (recipe->letterbox[axis]) {
-            fit.input = recipe->letterbox[axis];
-            fit.offset = recipe->align == CI_ALIGN_CENTER ? (fit.resized - fit.input) / 2 : 0;
-        } else if (recipe->crop[axis]) {
+        ci_fit fit = {(int)source[axis], (int)resized[axis], 0, (int)padded[axis]};
+        if (recipe->crop[axis]) {
             fit.input = recipe->crop[axis];
             fit.offset = crop_offset(recipe->crop_round, fit.resized - fit.input);
+        } else if (recipe->align == CI_ALIGN_CENTER) {
+            fit.offset = (fit.resized - fit.input) / 2;
         }
         placement->axes[axis] = fit;
     }
@@ -100,6 +122,17 @@ static void opencv_taps(const ci_recipe *recipe, const ci_fit *fit, int i, int32
         if (tap == row[1])
             row[2 + row[1]++] = 0;
         row[2 + tap] += (int32_t)nearbyint(filter_at(recipe, j - at) * (1 << CI_WEIGHT_BITS / 2));
+    }
+}
+
+/* Gives each position of the padding the taps of its mirror image. The pixel at the edge is repeated. */
+static void mirror(const ci_fit *fit, int taps, int32_t *table) {
+    const int64_t length = taps + 2, period = 2 * (int64_t)fit->resized;
+    for (int at = 0; at < fit->input; at++) {
+        const int64_t phase = ((at + fit->offset) % period + period) % period;
+        const int64_t twin = ci_min(phase, period - 1 - phase) - fit->offset;
+        if (twin != at)
+            memcpy(table + at * length, table + twin * length, (size_t)(2 + table[twin * length + 1]) * sizeof *table);
     }
 }
 
@@ -171,7 +204,10 @@ void ci_resampling_tabulate(ci_resampling *resampling, const ci_recipe *recipe, 
     for (int i = 0; i < 2; i++) {
         ci_pass *pass = &resampling->passes[i];
         pass->table = at;
-        tabulate(recipe, &placement->axes[i ^ resampling->first_axis], pass->taps, entries + at);
+        const ci_fit *fit = &placement->axes[i ^ resampling->first_axis];
+        tabulate(recipe, fit, pass->taps, entries + at);
+        if (recipe->pad_mode == CI_PAD_MIRROR)
+            mirror(fit, pass->taps, entries + at);
         at += entries_of(pass);
     }
 }

@@ -7,7 +7,7 @@
 CI_C_BEGIN
 
 /* Where an image lands in the input tensor, along one axis. Input position i shows position i + offset of the resized
- * image, or padding if there is none. */
+ * image, or padding if there is none. Mirrored padding is padding too. */
 typedef struct {
     int source, resized, offset, input;
 } ci_fit;
@@ -99,5 +99,5 @@ CI_INLINE ci_pixel ci_first_pass(const ci_resampling *resampling, const uint8_t 
 /* The value of the tensor's channel `c`, from the second pass's sum. */
 CI_INLINE float ci_input_value(const ci_recipe *recipe, ci_pixel sum, bool padding, int c) {
     const int32_t mine = recipe->color == CI_COLOR_BGR ? sum.at[2 - c] : sum.at[c];
-    return recipe->levels[c][padding ? recipe->fill[c] : ci_to_level(mine)];
+    return padding ? recipe->padding[c] : recipe->levels[c][ci_to_level(mine)];
 }

@@ -140,6 +140,46 @@ def test_letterbox(tmp_path, device, size, align, resized, corner):
 
 
 @each_device
+def test_formulas_give_each_image_its_size(tmp_path, device):
+    for size, resized in [((100, 39), (32, 12)), ((30, 80), (12, 32))]:
+        [path] = write_images(tmp_path, [size])
+        got = pixels_of(tmp_path, path, device, resize="round(side * 32 / longer)")
+        np.testing.assert_array_equal(got, Image.open(path).resize(resized, Image.BILINEAR))
+    assert pixels_of(tmp_path, path, device, resize=[5, "height - width + shorter // 7"]).shape == (5, 54, 3)
+
+
+@each_device
+@pytest.mark.parametrize("name", FILTERS)
+@pytest.mark.parametrize("align", ["top_left", "center"])
+def test_padding(tmp_path, device, name, align):
+    """The rows' padding is several times their number, so a mirror image has mirror images of its own."""
+    [path] = write_images(tmp_path, [(50, 33)])
+    resized = Image.open(path).resize((21, 5), FILTERS[name])
+    margins = [(13, 14), (5, 6), (0, 0)] if align == "center" else [(0, 27), (0, 11), (0, 0)]
+    recipe, pad = {"resize": [5, 21], "filter": name}, {"size": "ceil(side / 32) * 32", "align": align}
+    got = pixels_of(tmp_path, path, device, **recipe, pad=pad | {"mode": "mirror"})
+    np.testing.assert_array_equal(got, np.pad(resized, margins, "symmetric"))
+    got = pixels_of(tmp_path, path, device, **recipe, pad=pad | {"size": 32, "fill": 9})
+    np.testing.assert_array_equal(got, np.pad(resized, margins, constant_values=9))
+    got = inputs_of(tmp_path, recipe | IMAGENET | {"pad": pad | {"mode": "zero"}}, [path], device)[0]
+    unpadded = torchvision_inputs([path], lambda _: resized)[0].transpose(1, 2, 0)
+    np.testing.assert_array_equal(got.transpose(1, 2, 0), np.pad(unpadded, margins))
+
+
+@each_device
+@pytest.mark.parametrize("channels", [1, 3])
+def test_channels_last(tmp_path, device, channels):
+    paths = write_images(tmp_path, [(50, 33), (20, 70)])
+    recipe = {"resize": [6, 9], "mean": 0.4, "std": 0.3}
+    wanted = inputs_of(tmp_path, recipe | {"color": "gray" if channels == 1 else "rgb"}, paths).transpose(0, 2, 3, 1)
+    model = write_model(tmp_path, shape=["batch", 6, "width", channels], image=recipe | {"layout": "nhwc"})
+    infer(model, *paths, "--save", tmp_path / "out.npy", "--save-input", tmp_path / "in.npy", device=device)
+    np.testing.assert_array_equal(np.load(tmp_path / "in.npy"), wanted)
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), wanted)
+    assert f"[1, 6, 9, {channels}]" in infer("info", model, device=device).out
+
+
+@each_device
 @pytest.mark.parametrize(("suffix", "endian"), [("jpg", "<"), ("jpg", ">"), ("png", ">"), ("webp", "<")])
 def test_each_exif_orientation(tmp_path, device, suffix, endian):
     paths = [tmp_path / f"{i}.{suffix}" for i in range(16)]
@@ -185,6 +225,19 @@ def test_a_batch_that_outgrows_the_staging_buffer(tmp_path, device):
         ({"mean": [123.7, 116.3, 103.5], "std": 0}, '"std" must not be 0'),
         ({"letterbox": {"size": 8}, "resize": 8}, "takes the place of"),
         ({"letterbox": {"size": 8, "fill": 256}}, '"fill"'),
+        ({"resize": "side * scale"}, '"resize": the formula "side * scale": no size is named "scale"'),
+        ({"resize": ["side", 0]}, "sizes of at least 1, or formulas"),
+        ({"resize": "side / 2"}, "gives a 5x4 image a width of 2.5"),
+        ({"resize": "side // 5"}, "gives a 5x4 image a height of 0"),
+        ({"resize": "1 / (side - 4)"}, "a size must be whole"),
+        ({"resize": "side ** 30"}, "too large"),
+        ({"pad": {"size": "side * 1e5"}}, "too large"),
+        ({"pad": {"size": "side - 1"}}, "the recipe pads to 4x3, but this image is 5x4"),
+        ({"pad": {}}, '"size"'),
+        ({"pad": 8}, '"pad" must be an object'),
+        ({"pad": {"size": 8}, "crop": 8}, "takes the place of"),
+        ({"pad": {"size": 8, "mode": "mirror", "fill": 3}}, '"fill" goes only with'),
+        ({"layout": "nhwc"}, "gives 3 channels, but the input has 8"),
         ({}, "this 5x4 image has a height of 4 after the model's recipe, but the model takes 8"),
         (None, 'no "image" recipe'),
     ],
