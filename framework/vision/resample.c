@@ -21,7 +21,7 @@ static cinfer_status apply_sides(const char *key, const ci_sides *sides, const d
         size[axis] = from[axis];
         if (ci_sides_given(sides))
             CI_TRY(ci_sides_value(sides, from, axis, &size[axis]));
-        if (!(size[axis] >= 1) || size[axis] != floor(size[axis]))
+        if (!isfinite(size[axis]) || size[axis] < 1 || size[axis] != floor(size[axis]))
             return ci_fail(
                 CINFER_ERROR_ARGUMENT,
                 "the recipe's \"%s\" gives a %.0fx%.0f image a %s of %g, but a size must be whole and at least 1", key,
