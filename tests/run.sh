@@ -39,7 +39,7 @@ test_emulated() {
   fi
   build_and_test "$build/emulated" '_cpu$' "${options[@]}"
   for arch in 80 75; do # the emulator's tests of itself use Hopper's instructions
-    CINFER_TEST_ONCE=1 CINFER_TEST_TARGET='@(cpu|fp16|fp32)' build_and_test "$build/emulated-$arch" \
+    CINFER_TEST_ONCE=1 CINFER_TEST_TARGET='@(cpu|fp16|fp32|8bit)' build_and_test "$build/emulated-$arch" \
       "$for_hopper|^layers_(product_halo|vendor)_|^emulator_" "${options[@]}" -DCMAKE_C_FLAGS=-DCI_ARCH=$arch
   done
 }

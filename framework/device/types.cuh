@@ -18,20 +18,40 @@ struct split_float {
     float value;
 };
 
+// See kernels/parts/quantized.cuh.
+template <ci_dtype TYPE>
+struct Quantized;
+using q8 = Quantized<CI_Q8>;
+using qu8 = Quantized<CI_QU8>;
+using e4m3 = Quantized<CI_E4M3>;
+
 template <class T>
 constexpr ci_precision PRECISION_OF = std::is_same_v<T, half>     ? CI_FP16
                                       : std::is_same_v<T, bfloat> ? CI_BFP16
                                       : std::is_same_v<T, tfloat> ? CI_TF32
                                                                   : CI_FP32;
 
-static inline bool names(ci_precision key, ci_precision type) { return key == type; }
-static inline bool names(ci_dtype key, ci_precision type) { return key == ci_precision_dtypes[type]; }
+template <class T>
+constexpr ci_dtype DTYPE_OF = std::is_same_v<T, half>     ? CI_F16
+                              : std::is_same_v<T, bfloat> ? CI_BF16
+                                                          : CI_F32;
+template <ci_dtype TYPE>
+constexpr ci_dtype DTYPE_OF<Quantized<TYPE>> = TYPE;
+
+template <class T>
+static bool names(ci_precision key) {
+    return key == PRECISION_OF<T>;
+}
+template <class T>
+static bool names(ci_dtype key) {
+    return key == DTYPE_OF<T>;
+}
 
 // Calls `use`, a lambda of the form [&]<class T>() { ... }, with the first of the types that a dtype or a precision
 // names. It fails if there is none.
 template <class T, class... Others, class Key, class Use>
 static cinfer_status with_type(Key key, Use use) {
-    if (names(key, PRECISION_OF<T>))
+    if (names<T>(key))
         return use.template operator()<T>();
     if constexpr (sizeof...(Others) > 0)
         return with_type<Others...>(key, use);

@@ -1,11 +1,12 @@
 // Fused attention on Hopper, in 16 bits, for heads of up to 128 elements. A persistent block takes items of up to 256
 // queries of one head, 64 to a warpgroup. One more warpgroup fetches the queries, and streams keys and values through a
-// ring. A head lies in panels of 64 elements.
+// ring. A head lies in panels of 64 elements. It absorbs a quantize layer after it.
 #include "attention/softmax.cuh"
 #include "device/tensor_map.h"
 #include "kernels/parts/ping_pong.cuh"
 #include "kernels/parts/ring.cuh"
 #include "kernels/parts/schedule.cuh"
+#include "kernels/product/product.h"
 
 namespace {
 
@@ -36,6 +37,8 @@ struct Params {
     int groups; // warpgroups that multiply
     int form, stages;
     bool in_turn;
+    const ci_node *quantize; // or null
+    Narrowing narrowing;
 };
 
 #if CI_HOPPER
@@ -96,7 +99,7 @@ CI_DEVICE void fetch(const Params &p, const Shared<I> &shared) {
 }
 
 // A warp's 16 rows of a panel's results pass through a swizzled tile of its own, so that each lane stores 16 bytes.
-template <class T, int N>
+template <class T, bool NARROWED, int N>
 CI_DEVICE void store(const Params &p, const Item &item, int warp, const RunningSoftmax &softmax, const float (&sums)[N],
                      int first_column) {
     const ci_attention_task &t = p.task;
@@ -115,11 +118,14 @@ CI_DEVICE void store(const Params &p, const Item &item, int warp, const RunningS
     __syncwarp();
     const int column = first_column + lane % 8 * 8,
               rows = column < (int)t.value_size ? (int)t.queries - first_query : 0;
-    T *output = (T *)t.output.data + ci_heads_offset(&t.output, item.batch, item.head, first_query) + column;
+    using Stored = std::conditional_t<NARROWED, char, T>;
+    Stored *output = (Stored *)t.output.data + ci_heads_offset(&t.output, item.batch, item.head, first_query) + column;
 #pragma unroll
     for (int row = 0; row < 16; row += 4, output += 4 * t.output.row) {
         const uint4 vector = *(const uint4 *)place(row + lane / 8, lane % 8);
-        if (row < rows)
+        if (row < rows && NARROWED)
+            *(uint2 *)output = p.narrowing.apply(vector);
+        else if (row < rows)
             *(uint4 *)output = vector;
     }
     __syncwarp();
@@ -130,7 +136,7 @@ CI_DEVICE float (&part(float (&sums)[M], int first))[N] {
     return *(float(*)[N])(sums + first);
 }
 
-template <class T, int I>
+template <class T, int I, bool NARROWED>
 CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
     constexpr int SIZE = FORMS[I].size, KEYS = FORMS[I].chunk, NEXT_PANEL = FORMS[I].chunk_bytes() / 16;
     constexpr int FIRST = PANEL / 2, SECOND = (SIZE - PANEL) / 2; // a thread's sums in each panel
@@ -196,14 +202,14 @@ CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
         wgmma_wait<0>();
         pin_all(sums);
         ring.release(previous()), buffers.release(buffers.index);
-        store<T>(p, item, warp, softmax, part<FIRST>(sums, 0), 0);
+        store<T, NARROWED>(p, item, warp, softmax, part<FIRST>(sums, 0), 0);
         if constexpr (SECOND > 0)
-            store<T>(p, item, warp, softmax, part<SECOND>(sums, FIRST), PANEL);
+            store<T, NARROWED>(p, item, warp, softmax, part<SECOND>(sums, FIRST), PANEL);
     }
 }
 #endif
 
-template <class T, int I>
+template <class T, int I, bool NARROWED>
 __global__ void __launch_bounds__(128 * (FORMS[I].most_groups() + 1), 1) attend(const __grid_constant__ Params p) {
 #if CI_HOPPER
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -221,7 +227,7 @@ __global__ void __launch_bounds__(128 * (FORMS[I].most_groups() + 1), 1) attend(
             fetch(p, shared);
     } else {
         grow_registers<FORMS[I].most_groups() == 4 ? 112 : 160>();
-        multiply<T, I>(p, shared, warp - 4);
+        multiply<T, I, NARROWED>(p, shared, warp - 4);
     }
 #endif
 }
@@ -267,6 +273,7 @@ void propose(ci_step *step) {
     if (!step->context->device.hopper || !multiplies_16_bits(step) || !has_vector_rows(node) || size > 2 * PANEL ||
         repeats(node->inputs[0]->tensor) || repeats(node->inputs[1]->tensor) || repeats(node->inputs[2]->tensor))
         return ci_decline(step, "it needs Hopper, 16 bits, and aligned heads of up to 128 elements");
+    p.quantize = ci_cover_quantize(step, step->node);
     for (p.form = 0; p.form < CI_COUNT(FORMS); p.form++)
         if (FORMS[p.form].size == size && FORMS[p.form].chunk < t.keys + 64)
             offer_groups(step, p, t);
@@ -287,6 +294,8 @@ cinfer_status prepare(ci_step *step) {
     Params &p = *(Params *)step->state;
     const ci_node *node = step->node;
     p.task = ci_attention_task_of(node);
+    if (p.quantize)
+        p.task.output.data = p.quantize->tensor.data, p.narrowing = Narrowing::to(p.quantize->tensor);
     p.query_blocks = Divisor::of(count_query_blocks(p.task, p.groups));
     p.heads = Divisor::of(p.task.heads);
     p.items = Schedule::of(step, p.task.batch * p.task.heads * p.query_blocks.value);
@@ -305,7 +314,9 @@ cinfer_status run(ci_step *step) {
     p.stages = (int)ci_min(ci_min(MAX_STAGES, chunks), room);
     const ci_launch_shape shape = {grid, 128 * (p.groups + 1), before + p.stages * form.stage_bytes()};
     return with_16_bits(step->node->tensor.dtype, [&]<class T>() {
-        return with_index<CI_COUNT(FORMS)>(p.form, [&]<int I>() { return launch(step, attend<T, I>, shape, p); });
+        return with_index<CI_COUNT(FORMS)>(p.form, [&]<int I>() {
+            return launch(step, p.quantize ? attend<half, I, true> : attend<T, I, false>, shape, p);
+        });
     });
 }
 

@@ -86,6 +86,7 @@ const ci_layer_type ci_conv2d_type = {
     .attrs = attrs,
     .attrs_size = sizeof(ci_conv2d),
     .shape = shape,
+    .dtype = ci_product_dtype,
     .layout = CI_LAYOUT_IMAGE,
     .flops = ci_product_flops,
     .impls = impls,

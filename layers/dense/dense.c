@@ -72,6 +72,7 @@ const ci_layer_type ci_dense_type = {
     .attrs = attrs,
     .attrs_size = sizeof(dense_attrs),
     .shape = shape,
+    .dtype = ci_product_dtype,
     .layout = CI_LAYOUT_ROWS,
     .flops = ci_product_flops,
     .impls = impls,

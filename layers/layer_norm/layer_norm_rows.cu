@@ -1,4 +1,6 @@
-// Layer norm of the last axis in one pass over memory, alone or with the addition before it.
+// Layer norm of the last axis in one pass over memory, alone or with the addition before it and the quantize layer
+// after it.
+#include "kernels/product/product.h"
 #include "layer_norm/layer_norm.h"
 #include "layer_norm/row.cuh"
 
@@ -6,9 +8,9 @@ namespace {
 
 constexpr int MIN_THREADS = 128, MAX_LANES = 256;
 
-// Rows that are `pitch` vectors apart.
+// Rows that are `pitch` vectors apart. A vector is 16 bytes, or eight elements of 8 bits.
 struct Rows {
-    uint4 *data;
+    void *data;
     int64_t pitch;
 };
 
@@ -18,11 +20,12 @@ struct Params {
     Divisor addend_rows; // the addend repeats after so many
     int rows, vectors, lanes_log2;
     float inverse_count, eps;
+    Narrowing narrowing;
 };
 
 struct State {
     Params params;
-    const ci_node *input, *addend, *sum;
+    const ci_node *input, *addend, *sum, *quantize;
     int each; // vectors a thread
 };
 
@@ -40,7 +43,7 @@ CI_DEVICE float sum_over_row(float x, int lanes) {
 }
 
 // Each thread keeps its weights in registers, and fetches its next row while it works on one.
-template <class T, int VECTORS, bool ADD>
+template <class T, int VECTORS, bool ADD, bool NARROWED>
 __global__ void __launch_bounds__(MAX_LANES, VECTORS + ADD > 4 ? 1 : 2) normalize(Params p) {
     constexpr int N = 16 / sizeof(T);
     const int lanes = 1 << p.lanes_log2, lane = threadIdx.x & (lanes - 1);
@@ -52,7 +55,7 @@ __global__ void __launch_bounds__(MAX_LANES, VECTORS + ADD > 4 ? 1 : 2) normaliz
         affine[v].load(p.weight, p.bias, v < held ? v * lanes + lane : 0);
 
     uint4 input[VECTORS] = {}, addend[VECTORS] = {};
-    const auto at = [&](const Rows &rows, int row) { return rows.data + row * rows.pitch + lane; };
+    const auto at = [&](const Rows &rows, int row) { return (uint4 *)rows.data + row * rows.pitch + lane; };
     const auto fetch = [&](int row) {
         uint32_t repeat = row;
 #pragma unroll
@@ -88,7 +91,10 @@ __global__ void __launch_bounds__(MAX_LANES, VECTORS + ADD > 4 ? 1 : 2) normaliz
             centre_row(x, held, p.inverse_count, p.eps, [&](float a) { return sum_over_row(a, lanes); });
 #pragma unroll
         for (int v = 0; v < VECTORS; v++)
-            if (v < stored)
+            if (v < stored && NARROWED)
+                ((uint2 *)p.output.data)[row * p.output.pitch + v * lanes + lane] =
+                    p.narrowing.apply(affine[v].apply(x[v], scale));
+            else if (v < stored)
                 at(p.output, row)[v * lanes] = affine[v].apply(x[v], scale);
     }
 }
@@ -135,6 +141,7 @@ void propose(ci_step *step) {
     if (t.rows > 1 || t.groups >= 1 << 30 || lanes_for(vectors, s.each) > MAX_LANES || !vector_pitch(s.input) ||
         !vector_pitch(step->node))
         return ci_decline(step, "it needs one axis of up to 1024 whole vectors of 16 bytes");
+    s.quantize = ci_cover_quantize(step, step->node);
     ci_offer(step, estimate(step));
     if (cover_addition(step, s))
         ci_offer(step, estimate(step));
@@ -148,8 +155,9 @@ cinfer_status prepare(ci_step *step) {
         if (!node)
             return Rows{};
         const int64_t pitch = vector_pitch(node), last = ci_shape_count(&node->tensor.shape) / t.columns - 1;
-        return step->position % 2 ? Rows{(uint4 *)node->tensor.data + last * pitch, -pitch}
-                                  : Rows{(uint4 *)node->tensor.data, pitch};
+        const bool narrowed = node == step->node && s.quantize;
+        char *data = (char *)(narrowed ? s.quantize : node)->tensor.data;
+        return step->position % 2 ? Rows{data + last * pitch * (narrowed ? 8 : 16), -pitch} : Rows{data, pitch};
     };
     Params &p = s.params;
     p.input = rows_of(s.input);
@@ -162,14 +170,15 @@ cinfer_status prepare(ci_step *step) {
     p.lanes_log2 = __builtin_ctz(lanes_for(p.vectors, s.each));
     p.inverse_count = 1.f / t.columns;
     p.eps = t.eps;
+    p.narrowing = s.quantize ? Narrowing::to(s.quantize->tensor) : Narrowing{};
     return ci_layer_norm_affine(step, step->node, &p.weight, &p.bias);
 }
 
-template <class T>
+template <class T, bool NARROWED>
 auto kernel_for(const State &s) {
     if (s.addend)
-        return s.each == 3 ? normalize<T, 3, true> : normalize<T, 4, true>;
-    return s.each == 3 ? normalize<T, 3, false> : normalize<T, 4, false>;
+        return s.each == 3 ? normalize<T, 3, true, NARROWED> : normalize<T, 4, true, NARROWED>;
+    return s.each == 3 ? normalize<T, 3, false, NARROWED> : normalize<T, 4, false, NARROWED>;
 }
 
 cinfer_status run(ci_step *step) {
@@ -178,7 +187,8 @@ cinfer_status run(ci_step *step) {
     const int64_t resident = (int64_t)step->context->device.multiprocessors * (2 * MAX_LANES / threads);
     const unsigned blocks = (unsigned)ci_min(ci_ceil_div(s.params.rows, threads / lanes), resident);
     return with_any_type(step->node->tensor.dtype, [&]<class T>() {
-        return launch(step, kernel_for<T>(s), {dim3(blocks), threads, MAX_LANES / 32 * sizeof(float)}, s.params);
+        return launch(step, s.quantize ? kernel_for<half, true>(s) : kernel_for<T, false>(s),
+                      {dim3(blocks), threads, MAX_LANES / 32 * sizeof(float)}, s.params);
     });
 }
 

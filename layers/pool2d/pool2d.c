@@ -1,6 +1,7 @@
 #include "pool2d/pool2d.h"
 
 #include "core/threads.h"
+#include "quantize/quantize.h"
 
 extern const ci_impl ci_pool2d_vector, ci_pool2d_cuda, ci_pool2d_global, ci_pool2d_cudnn;
 
@@ -149,6 +150,11 @@ static cinfer_status run(ci_step *step) {
     return CINFER_OK;
 }
 
+static ci_dtype dtype(const ci_node *node, int input) {
+    const bool picks = ((const ci_pool2d *)node->attrs)->mode == CI_POOL_MAX && !ci_pool2d_is_global(node);
+    return picks && node->backend != CI_CUDNN ? ci_keeps_8_bits(node, input) : ci_precision_dtypes[node->precision];
+}
+
 static const ci_impl plain = {.name = "pool2d_cpu", .backend = CI_CPU, .propose = propose, .run = run};
 static const ci_impl *const impls[] = {&plain, &ci_pool2d_vector,
                                        CI_IF_CUDA(&ci_pool2d_cuda, &ci_pool2d_global, &ci_pool2d_cudnn) NULL};
@@ -161,6 +167,7 @@ const ci_layer_type ci_pool2d_type = {
     .attrs = attrs,
     .attrs_size = sizeof(ci_pool2d),
     .shape = shape,
+    .dtype = dtype,
     .layout = CI_LAYOUT_IMAGE,
     .scores = ci_keeps_scores,
     .impls = impls,

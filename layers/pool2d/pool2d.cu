@@ -1,4 +1,5 @@
 #include "common/image.cuh"
+#include "kernels/parts/quantized.cuh"
 #include "kernels/reduce/reduce.h"
 #include "pool2d/pool2d.h"
 
@@ -22,6 +23,13 @@ CI_DEVICE void keep_larger(Vector<T, 8> &largest, const Vector<T, 8> &x) {
     for (int i = 0; i < 4; i++)
         pairs.at[i] = larger_pairs<T>(pairs.at[i], bits_as<Vector<uint32_t, 4>>(x).at[i]);
     largest = bits_as<Vector<T, 8>>(pairs);
+}
+
+template <class T>
+CI_DEVICE void keep_larger(Vector<T, 16> &largest, const Vector<T, 16> &x) {
+#pragma unroll
+    for (int i = 0; i < 16; i++)
+        largest.at[i].bits = x.at[i].rank() > largest.at[i].rank() ? x.at[i].bits : largest.at[i].bits;
 }
 
 // A window is read in tiles of 3x3 taps whose loads are all in flight together, so the usual ones cost one round trip.
@@ -79,7 +87,7 @@ bool is_max(const ci_node *node) { return ((const ci_pool2d *)node->attrs)->mode
 
 template <class T>
 auto kernel_for(const ci_node *node) {
-    return is_max(node) ? pool2d<T, CI_POOL_MAX> : pool2d<T, CI_POOL_AVERAGE>;
+    return is_max(node) ? pool2d<T, CI_POOL_MAX> : pool2d < T, sizeof(T) == 1 ? CI_POOL_MAX : CI_POOL_AVERAGE > ;
 }
 
 // A thread waits for each tile of its window in turn, which shows when the windows are large and few.
@@ -92,8 +100,8 @@ void propose(ci_step *step) {
 cinfer_status run(ci_step *step) {
     const ci_node *node = step->node;
     const Params p = {Images::of(node), ci_pool2d_window(node, 0), ci_pool2d_window(node, 1)};
-    return with_any_type(step->node->tensor.dtype,
-                         [&]<class T>() { return launch(step, kernel_for<T>(node), p.images.grid(), p); });
+    return with_stored_type(step->node->tensor.dtype,
+                            [&]<class T>() { return launch(step, kernel_for<T>(node), p.images.grid(), p); });
 }
 
 ci_reduction global_job(const ci_node *node) {

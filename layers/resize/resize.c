@@ -1,6 +1,7 @@
 #include "resize/resize.h"
 
 #include "core/threads.h"
+#include "quantize/quantize.h"
 
 #include <stdio.h>
 
@@ -221,6 +222,10 @@ static cinfer_status ci_resize_on_cpu(ci_step *step, const ci_resizing *resizing
     return CINFER_OK;
 }
 
+static ci_dtype dtype(const ci_node *node, int input) {
+    return tap_count(node->attrs) == 1 ? ci_keeps_8_bits(node, input) : ci_precision_dtypes[node->precision];
+}
+
 static cinfer_status run(ci_step *step) { return CI_ON_DEVICE(ci_resize, step, step->state); }
 
 static const ci_impl *const impls[] = {
@@ -234,6 +239,7 @@ const ci_layer_type ci_resize_type = {
     .attrs = attrs,
     .attrs_size = sizeof(resize),
     .shape = shape,
+    .dtype = dtype,
     .layout = CI_LAYOUT_IMAGE,
     .scores = ci_keeps_scores,
     .impls = impls,

@@ -1,4 +1,5 @@
 #include "common/image.cuh"
+#include "kernels/parts/quantized.cuh"
 #include "resize/resize.h"
 
 namespace {
@@ -17,6 +18,9 @@ __global__ void __launch_bounds__(Images::THREADS) resize(const __grid_constant_
     release_next_kernel();
     if (!pixel.count)
         return;
+    if constexpr (sizeof(T) == 1)
+        return p.images.store<T>(pixel,
+                                 *(const Vector<T, N> *)p.images.source<T>(pixel, rows.index[0], columns.index[0]));
     float sums[N];
 #pragma unroll
     for (int k = 0; k < TAPS * TAPS; k++) {
@@ -39,6 +43,8 @@ auto kernel_for(int taps) {
 
 cinfer_status ci_resize_on_gpu(ci_step *step, const ci_resizing *resizing) {
     const Params p = {Images::of(step->node), *resizing};
+    if (ci_is_quantized(step->node->tensor.dtype))
+        return launch(step, resize<q8, 1>, p.images.grid(), p);
     return with_any_type(step->node->tensor.dtype,
                          [&]<class T>() { return launch(step, kernel_for<T>(resizing->taps), p.images.grid(), p); });
 }

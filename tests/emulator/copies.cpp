@@ -55,16 +55,16 @@ void start_transfer(Barrier &barrier, std::function<int()> transfer) {
 constexpr uint32_t MAP_MARK = 0x70616d74;
 using Position = std::array<int, 4>;
 
-// Along the innermost axis it counts in halves, of which an element has `width`.
+// Along the innermost axis it counts in bytes, of which an element has `width`.
 struct Map {
     uint32_t mark;
     int8_t rank, im2col, width, rounds;
     int16_t swizzle, box[4], lower[2], upper[2], step[2];
-    half *data;
+    char *data;
     int64_t sizes[4], strides[4];
 
     int rows() const { return box[1] * box[2] * box[3]; }
-    int bytes() const { return 2 * box[0] * rows(); }
+    int bytes() const { return box[0] * rows(); }
 };
 static_assert(sizeof(Map) <= sizeof(CUtensorMap));
 
@@ -74,17 +74,17 @@ void encode(CUtensorMap *encoded, Map map, const ci_map_source *source) {
     REQUIRE((uintptr_t)encoded % 64 == 0, "a tensor map is not aligned to 64 bytes");
     map.mark = MAP_MARK;
     map.rank = source->rank;
-    map.data = (half *)source->data;
-    map.width = ci_dtype_size(ci_precision_dtypes[source->precision]) / 2;
+    map.data = (char *)source->data;
+    map.width = ci_dtype_size(ci_precision_dtypes[source->precision]);
     map.rounds = source->precision == CI_TF32;
     map.box[0] *= map.im2col ? 1 : map.width;
-    REQUIRE(map.swizzle ? 2 * map.box[0] == map.swizzle : map.box[0] % 8 == 0,
-            "a box has rows of %d bytes and a swizzle of %d", 2 * map.box[0], map.swizzle);
+    REQUIRE(map.swizzle ? map.box[0] == map.swizzle : map.box[0] % 16 == 0,
+            "a box has rows of %d bytes and a swizzle of %d", map.box[0], map.swizzle);
     for (int axis = 0; axis < 4; axis++) {
         const int64_t size = axis < map.rank ? source->sizes[axis] * (axis ? 1 : map.width) : 1;
         const int64_t stride = axis && axis < map.rank ? source->strides[axis] * map.width : 0;
-        REQUIRE(size >= 1 && size <= 1ll << 32, "a tensor map's axis %d has size %ld", axis, size);
-        REQUIRE(stride >= 0 && stride % 8 == 0 && stride < 1ll << 39, "a tensor map's axis %d has stride %ld", axis,
+        REQUIRE(size >= 1 && size <= (axis ? 1ll : map.width) << 32, "a tensor map's axis %d has size %ld", axis, size);
+        REQUIRE(stride >= 0 && stride % 16 == 0 && stride < 1ll << 40, "a tensor map's axis %d has stride %ld", axis,
                 stride);
         map.sizes[axis] = size;
         map.strides[axis] = stride;
@@ -106,7 +106,7 @@ struct Transfer {
         REQUIRE(map.mark == MAP_MARK, "the tensor map was never made");
         REQUIRE(map.rank == rank && map.im2col == im2col, "the tensor map's rank or kind doesn't suit the instruction");
         this->start[0] *= map.width;
-        REQUIRE(this->start[0] % 8 == 0, "a box starts at element %d of a row, which is not on 16 bytes", start[0]);
+        REQUIRE(this->start[0] % 16 == 0, "a box starts at element %d of a row, which is not on 16 bytes", start[0]);
         shared_bytes(shared, map.bytes(), 128);
     }
 
@@ -127,7 +127,7 @@ struct Transfer {
         uint32_t address = shared;
         for (int row = 0; row < map.rows(); row++, next_row(at)) {
             const int64_t place[4] = {0, at[1] + dx, at[2] + dy, at[3]};
-            half *global = map.data;
+            char *global = map.data;
             bool inside = true;
             for (int axis = 1; axis < 4; axis++) {
                 inside &= place[axis] >= 0 && place[axis] < map.sizes[axis];
@@ -135,17 +135,17 @@ struct Transfer {
             }
             const int64_t first = max(start[0], 0), end = inside ? min(map.sizes[0], start[0] + map.box[0]) : 0;
             if (first < end)
-                check_global(global + first, 2 * (end - first));
-            for (int64_t i = start[0]; i < start[0] + map.box[0]; i += 8, address += 16)
+                check_global(global + first, end - first);
+            for (int64_t i = start[0]; i < start[0] + map.box[0]; i += 16, address += 16)
                 move(shared_bytes(swizzled(address, map.swizzle), 16, 16), global + i,
-                     i < first || i >= end ? 0 : 2 * min(end - i, 8));
+                     i < first || i >= end ? 0 : min(end - i, 16));
         }
     }
 
     void load(uint32_t barrier, Site site) const {
-        for_each_unit([](char *unit, half *, int) { memset(unit, POISON, 16); });
+        for_each_unit([](char *unit, char *, int) { memset(unit, POISON, 16); });
         start_transfer(barrier_at(barrier, site), [*this] {
-            for_each_unit([&](char *unit, half *global, int bytes) {
+            for_each_unit([&](char *unit, char *global, int bytes) {
                 uint32_t *words = (uint32_t *)memcpy(memset(unit, 0, 16), global, bytes);
                 for (int i = 0; map.rounds && i < 4; i++)
                     words[i] = round_to_tf32(words[i]);
@@ -159,7 +159,7 @@ struct Transfer {
         for (const int coordinate : start)
             REQUIRE(coordinate >= 0, "a stored box starts at the negative coordinate %d", coordinate);
         self->stores.started.push_back([*this] {
-            for_each_unit([](char *unit, half *global, int bytes) { memcpy(global, unit, bytes ? 16 : 0); });
+            for_each_unit([](char *unit, char *global, int bytes) { memcpy(global, unit, bytes ? 16 : 0); });
         });
     }
 };
@@ -179,7 +179,7 @@ cinfer_status ci_map_boxes(CUtensorMap *encoded, const ci_map_source *source, co
 
 cinfer_status ci_map_im2col(CUtensorMap *encoded, const ci_map_source *source, const int lower[2], const int upper[2],
                             const int stride[2], int pixels) {
-    Map map = {.im2col = true, .swizzle = 128, .box = {64, (int16_t)pixels, 1, 1}};
+    Map map = {.im2col = true, .swizzle = 128, .box = {128, (int16_t)pixels, 1, 1}};
     REQUIRE(source->rank == 4 && pixels >= 1 && pixels <= 1024, "im2col of rank %d, %d pixels", source->rank, pixels);
     for (int i = 0; i < 2; i++) {
         REQUIRE(lower[i] == (int8_t)lower[i] && upper[i] == (int8_t)upper[i] && stride[i] >= 1 && stride[i] <= 8 &&

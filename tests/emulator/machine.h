@@ -40,8 +40,8 @@ struct Copy {
 };
 
 struct Wgmma {
-    ci_precision type;
-    float *d;
+    Types types;
+    void *d;
     int n;
     bool a_in_registers, b_transposed, add;
     uint32_t a_registers[4];

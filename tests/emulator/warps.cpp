@@ -57,13 +57,20 @@ void move_matrices(const uint32_t *registers, uint32_t address, Site site) {
 // ---------------------------------------------------------------- products
 
 // Eight values from 16 bytes. A float counts as two, so that all types fill 16 places along k: itself, cut to tf32,
-// and a zero.
-__m256 widen(ci_precision type, const void *stored) {
+// and a zero. Types of 8 bits take two passes, over the even bytes and the odd ones.
+__m256 widen(ci_dtype type, int pass, const void *stored) {
     const __m128i bits = _mm_loadu_si128((const __m128i *)stored);
-    if (type == CI_FP16)
+    if (type == CI_F16)
         return _mm256_cvtph_ps(bits);
-    return _mm256_castsi256_ps(type == CI_BFP16 ? _mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16)
-                                                : _mm256_cvtepu32_epi64(_mm_and_si128(bits, _mm_set1_epi32(~0x1fff))));
+    if (ci_is_quantized(type)) {
+        const __m128i high = pass ? bits : _mm_slli_epi16(bits, 8),
+                      bytes = _mm_packus_epi16(_mm_srli_epi16(high, 8), bits);
+        __m256 values;
+        ci_to_floats((float *)&values, &bytes, type, 8);
+        return values;
+    }
+    return _mm256_castsi256_ps(type == CI_BF16 ? _mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16)
+                                               : _mm256_cvtepu32_epi64(_mm_and_si128(bits, _mm_set1_epi32(~0x1fff))));
 }
 
 // A warp's share of a product: 16 rows of a, and 8 columns of b at a time.
@@ -71,14 +78,19 @@ struct Operands {
     alignas(32) float a[16][16]; // [row][k]
     alignas(32) float b[16][8];  // [k][column]
 
-    void take_a(ci_precision type, int lane, const uint32_t registers[4]) {
-        const __m256 values = widen(type, registers);
+    Types types;
+    int pass;
+
+    void take_a(int lane, const uint32_t registers[4]) {
+        const __m256 values = widen(types.a, pass, registers);
         for (int i = 0; i < 4; i++)
             *(float2 *)&a[lane / 4 + i % 2 * 8][lane % 4 * 2 + i / 2 * 8] = {values[2 * i], values[2 * i + 1]};
     }
 
     // Each lane holds two adjacent columns of rows lane / 4 and lane / 4 + 8, from sums[lane][first] on.
-    void multiply(float *const sums[32], int first, bool add) const {
+    void multiply(void *const sums[32], int first, bool add) const {
+        const bool whole = types.a == CI_Q8 || types.a == CI_QU8;
+        add |= pass;
         for (int top = 0; top < 16; top += 8) {
             __m256 rows[8] = {};
             for (int k = 0; k < 16; k++)
@@ -87,28 +99,33 @@ struct Operands {
                     rows[row] = _mm256_fmadd_ps(_mm256_set1_ps(a[top + row][k]), _mm256_load_ps(b[k]), rows[row]);
             const float *results = (const float *)rows;
             for (int lane = 0; lane < 32; lane++) {
-                float *pair = sums[lane] + first + top / 4;
-                for (int i = 0; i < 2; i++)
-                    pair[i] = results[2 * lane + i] + (add ? pair[i] : 0);
+                const auto add_to = [&]<class Sum>(Sum *pair) {
+                    for (int i = 0; i < 2; i++)
+                        pair[i] = (Sum)results[2 * lane + i] + (add ? pair[i] : 0);
+                };
+                whole ? add_to((int *)sums[lane] + first + top / 4) : add_to((float *)sums[lane] + first + top / 4);
             }
         }
     }
 };
 
 struct Mma {
-    ci_precision type;
-    float *c;
+    Types types;
+    void *c;
     uint32_t a[4], b[4]; // b has two
 };
 
-void multiply_registers(void *const operands[32]) {
+int passes_of(Types types) { return ci_is_quantized(types.a) ? 2 : 1; }
+
+void multiply_registers(void *const operands[32], Types types, int pass) {
     Operands product;
-    float *sums[32];
+    product.types = types, product.pass = pass;
+    void *sums[32];
     for (int lane = 0; lane < 32; lane++) {
         const Mma &own = of_lane<Mma>(operands, lane);
         sums[lane] = own.c;
-        product.take_a(own.type, lane, own.a);
-        const __m256 b = widen(own.type, own.b);
+        product.take_a(lane, own.a);
+        const __m256 b = widen(types.b, pass, own.b);
         for (int i = 0; i < 4; i++)
             product.b[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = b[i];
     }
@@ -119,14 +136,17 @@ void multiply_registers(void *const operands[32]) {
 struct Descriptor {
     uint32_t start, leading, stride;
     int swizzle;
-    ci_precision type;
+    ci_dtype type;
+    int pass;
 
-    Descriptor(uint64_t bits, ci_precision type)
+    Descriptor(uint64_t bits, ci_dtype type, int pass)
         : start((bits & 0x3FFF) << 4), leading((bits >> 16 & 0x3FFF) << 4), stride((bits >> 32 & 0x3FFF) << 4),
-          swizzle(bits >> 62 ? 256 >> (bits >> 62) : 0), type(type) {
+          swizzle(bits >> 62 ? 256 >> (bits >> 62) : 0), type(type), pass(pass) {
         REQUIRE(!(bits & 0x3FFFC000C000C000), "descriptor %#lx has a base offset or a reserved bit", bits);
     }
-    __m256 load(uint32_t offset) const { return widen(type, shared_bytes(swizzled(start + offset, swizzle), 16, 16)); }
+    __m256 load(uint32_t offset) const {
+        return widen(type, pass, shared_bytes(swizzled(start + offset, swizzle), 16, 16));
+    }
     // Eight values from k on.
     __m256 along_k(int index, int k) const {
         return load(index / 8 * stride + (swizzle ? index % 8 * swizzle + 2 * k : index % 8 * 16 + k / 8 * leading));
@@ -139,23 +159,25 @@ struct Descriptor {
     }
 };
 
-void finish_wgmma(const Wgmma *const lanes[32]) {
+void finish_wgmma(const Wgmma *const lanes[32], int pass) {
     const Wgmma &first = *lanes[0];
     self->site = first.site;
     Operands product;
-    float *sums[32];
+    product.types = first.types, product.pass = pass;
+    void *sums[32];
     for (int lane = 0; lane < 32; lane++) {
         const Wgmma &own = *lanes[lane];
         REQUIRE(own.a == first.a && own.b == first.b && own.n == first.n && own.add == first.add,
                 "lanes 0 and %d disagree on a wgmma's operands", lane);
         sums[lane] = own.d;
         if (own.a_in_registers)
-            product.take_a(own.type, lane, own.a_registers);
+            product.take_a(lane, own.a_registers);
         else
-            _mm256_store_ps(&product.a[lane / 2][lane % 2 * 8],
-                            Descriptor(own.a, own.type).along_k(self->number / 32 % 4 * 16 + lane / 2, lane % 2 * 8));
+            _mm256_store_ps(
+                &product.a[lane / 2][lane % 2 * 8],
+                Descriptor(own.a, own.types.a, pass).along_k(self->number / 32 % 4 * 16 + lane / 2, lane % 2 * 8));
     }
-    const Descriptor b(first.b, first.type);
+    const Descriptor b(first.b, first.types.b, pass);
     for (int column = 0; column < first.n; column += 8) {
         for (int i = 0; i < 16; i++) {
             if (first.b_transposed) {
@@ -220,10 +242,15 @@ void store_matrices(uint32_t address, const uint32_t (&r)[4], Site site) {
     move_matrices<STORE>(r, address, site);
 }
 
-void emulator::mma(ci_precision type, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site) {
-    REQUIRE(type == CI_FP16 || CI_ARCH >= 80, "sm_75 multiplies only halves");
-    Mma own = {type, c, {a[0], a[1], a[2], a[3]}, {b0, b1}};
-    together(~0u, multiply_registers, &own, site);
+void emulator::mma(Types types, void *c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site) {
+    REQUIRE(types.a != CI_E4M3 && (CI_ARCH >= 80 || types.b == CI_F16 || types.b == CI_Q8), "mma lacks this type here");
+    Mma own = {types, c, {a[0], a[1], a[2], a[3]}, {b0, b1}};
+    const auto multiply = [](void *const operands[32]) {
+        const Types first = of_lane<Mma>(operands, 0).types;
+        for (int pass = 0; pass < passes_of(first); pass++)
+            multiply_registers(operands, first, pass);
+    };
+    together(~0u, multiply, &own, site);
 }
 
 void wgmma_fence(Site site) {
@@ -231,12 +258,12 @@ void wgmma_fence(Site site) {
     self->fenced_wgmma = true;
 }
 
-void emulator::start_wgmma(ci_precision type, float *d, int n, const uint32_t *a_registers, uint64_t a, uint64_t b,
+void emulator::start_wgmma(Types types, void *d, int n, const uint32_t *a_registers, uint64_t a, uint64_t b,
                            bool b_transposed, bool add, Site site) {
     require_hopper(site);
     REQUIRE(self->fenced_wgmma, "wgmma before the first wgmma_fence");
     REQUIRE((self->number | 127) < (int)blockDim.x, "wgmma needs four aligned warps");
-    Wgmma started = {type, d, n, a_registers != nullptr, b_transposed, add, {}, a, b, site};
+    Wgmma started = {types, d, n, a_registers != nullptr, b_transposed, add, {}, a, b, site};
     if (a_registers)
         memcpy(started.a_registers, a_registers, sizeof started.a_registers);
     self->products.started.push_back(started);
@@ -255,7 +282,8 @@ void emulator::wait_for_wgmma(int pending, Site site) {
             lanes[lane] = of_lane<WgmmaWait>(operands, lane).started;
         }
         for (size_t i = 0; i < due; i++) {
-            finish_wgmma(lanes);
+            for (int pass = 0; pass < passes_of(lanes[0]->types); pass++)
+                finish_wgmma(lanes, pass);
             for (const Wgmma *&next : lanes)
                 next++;
         }

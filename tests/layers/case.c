@@ -8,14 +8,21 @@
 #include <stdio.h>
 #include <string.h>
 
-static const char *const case_keys[] = {"x",     "inputs", "layers", "outputs", "expect", "on", "large",
-                                        "range", "absent", "nan",    "ports",   "error",  NULL};
+static const char *const case_keys[] = {"x",      "inputs", "layers", "outputs", "expect", "on",  "large", "range",
+                                        "absent", "nan",    "ports",  "error",   "int8",   "fp8", NULL};
 
 bool case_says(const layer_case *c, const char *key) { return cJSON_IsTrue(ci_json_get(c->json, key)); }
 
 bool list_has(const cJSON *list, const char *word) {
     for (const cJSON *glob = list ? list->child : NULL; glob; glob = glob->next)
         if (cJSON_IsString(glob) && !fnmatch(glob->valuestring, word, 0))
+            return true;
+    return false;
+}
+
+bool has_8_bits(const layer_case *c) {
+    for (int i = 0; c->model && i < c->model->layer_count; i++)
+        if (i >= c->model->input_count && !strcmp(c->model->layers[i].type->name, "quantize"))
             return true;
     return false;
 }
@@ -138,6 +145,25 @@ typedef struct invention {
 static const layer_case *open_one;
 static const invention *inventions;
 
+/* A filter's scale is a power of two that depends only on its number, so that two products can share a sum. */
+static bool quantize_weight(ci_pool *pool, ci_weight *weight, ci_dtype dtype) {
+    const int64_t filters = weight->shape.dims[0], length = ci_shape_count(&weight->shape) / filters;
+    ci_weight *scales = ci_pool_alloc(pool, 1, sizeof *scales);
+    float *factors = ci_pool_alloc(pool, (size_t)filters, sizeof *factors), *values = (float *)weight->data;
+    void *bytes = ci_pool_alloc(pool, (size_t)filters, (size_t)length);
+    if (!scales || !factors || !bytes)
+        return false;
+    for (int64_t k = 0; k < filters; k++) {
+        factors[k] = ldexpf(1, -8 - (int)(k * k % 7 % 3));
+        for (int64_t i = 0; i < length; i++)
+            values[k * length + i] /= factors[k];
+    }
+    ci_from_floats(bytes, dtype, values, filters * length);
+    *scales = (ci_weight){.name = "scales", .dtype = CI_F32, .shape = {1, {filters}}, .data = factors};
+    weight->dtype = dtype, weight->data = bytes, weight->scales = scales;
+    return true;
+}
+
 static const ci_weight *invent_weight(const cinfer_model *model, const char *name, const ci_shape *shape) {
     for (const invention *old = inventions; old; old = old->previous)
         if (!strcmp(old->weight.name, name))
@@ -161,6 +187,10 @@ static const ci_weight *invent_weight(const cinfer_model *model, const char *nam
     *made =
         (invention){{.name = ci_pool_strdup(pool, name), .dtype = CI_F32, .shape = *shape, .data = values}, inventions};
     inventions = made;
+    const bool fp8 = list_has(ci_json_get(open_one->json, "fp8"), name);
+    if ((fp8 || list_has(ci_json_get(open_one->json, "int8"), name)) &&
+        !quantize_weight(pool, &made->weight, fp8 ? CI_E4M3 : CI_Q8))
+        return NULL;
     return &made->weight;
 }
 
@@ -217,6 +247,7 @@ cinfer_status open_case(const char *table, cJSON *row, layer_case *c) {
     open_one = c;
     inventions = NULL;
     c->model->invent_weight = invent_weight;
+    c->model->precision = has_8_bits(c) ? CI_INT8 : c->model->precision;
     for (int i = 0; i < c->model->input_count; i++) {
         const ci_shape *shape = &c->model->inputs[i].shape;
         c->inputs[i] = port_format(c, "fp16_in", "nhwc_in", shape->rank);

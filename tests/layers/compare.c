@@ -1,6 +1,8 @@
 /* How close a result must be to the oracle's. */
 #include "harness.h"
 
+#include "quantize/quantize.h"
+
 #include <inttypes.h>
 #include <math.h>
 
@@ -9,6 +11,8 @@
 #define FP16_TOLERANCE 2e-3
 #define BF16_TOLERANCE (8 * FP16_TOLERANCE) /* it has three bits fewer */
 #define ELEMENT_SLACK 10
+/* The share of a quantised output that may round the other way. */
+#define MOST_FLIPS 0.15
 
 static double tolerance_of(const ci_plan *plan) {
     double tolerance = FP32_TOLERANCE;
@@ -51,6 +55,28 @@ static cinfer_status compare_image(const float *got, const float *wanted, int64_
     return CINFER_OK;
 }
 
+/* That of the quantize layer whose values an output holds. Its step is 0 if there is none. */
+static ci_rounding rounding_of(const ci_node *node) {
+    while (node->input_count && !node->type->flops && !ci_node_is(node, "quantize"))
+        node = node->inputs[0];
+    return ci_node_is(node, "quantize") ? ci_rounding_of(node) : (ci_rounding){0};
+}
+
+/* Integers may be one step off, and no more. Near 0, e4m3's steps are finer than a sum's own error. */
+static cinfer_status compare_rounded(const float *got, const float *wanted, int64_t count, ci_rounding rounding) {
+    const double slack = ELEMENT_SLACK * FP16_TOLERANCE * root_mean_square(wanted, count);
+    int64_t flips = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const double error = fabs((double)got[i] - wanted[i]);
+        if (!(error <= (rounding.e4m3 ? fabsf(wanted[i]) / 8 + slack : rounding.step)))
+            return test_fail("element %" PRId64 " is %g, not %g", i, got[i], wanted[i]);
+        flips += error > 0;
+    }
+    if ((double)flips > MOST_FLIPS * (double)count)
+        return test_fail("%" PRId64 " of its %" PRId64 " elements were rounded the other way", flips, count);
+    return CINFER_OK;
+}
+
 cinfer_status compare_results(const layer_case *c, const ci_plan *plan, const results *got, const results *wanted) {
     for (int i = 0; i < plan->output_count; i++) {
         const ci_shape *shape = &plan->outputs[i]->tensor.shape;
@@ -59,7 +85,10 @@ cinfer_status compare_results(const layer_case *c, const ci_plan *plan, const re
             return test_fail("the oracle's output %d has no finite value but 0, so it checks nothing", i);
         /* A few values can all be near 0 by chance, so tiny images are judged together. */
         const int64_t size = shape->rank && count / shape->dims[0] >= 16 ? count / shape->dims[0] : count;
-        for (int64_t image = 0; image < count / size; image++)
+        const ci_rounding rounding = rounding_of(plan->outputs[i]);
+        if (rounding.step)
+            CI_TRY(compare_rounded(got->values[i], wanted->values[i], count, rounding));
+        for (int64_t image = 0; !rounding.step && image < count / size; image++)
             if (compare_image(got->values[i], wanted->values[i], image * size, size, tolerance_of(plan),
                               case_says(c, "nan"))) {
                 ci_error_prefix("output %d %s, image %" PRId64, i, ci_shape_text(shape).text, image);

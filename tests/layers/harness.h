@@ -24,6 +24,7 @@ cinfer_status open_case(const char *table, cJSON *row, layer_case *c);
 void close_case(layer_case *c);
 /* The same values at each call, in row-major order. All are exact in fp16. */
 void invent_input(const layer_case *c, int input, int64_t count, float *values);
+bool has_8_bits(const layer_case *c);
 bool case_says(const layer_case *c, const char *key);
 bool list_has(const cJSON *list, const char *word);
 
@@ -36,9 +37,9 @@ typedef struct {
     cinfer_options options;
 } target;
 
-enum { MAX_TARGETS = CI_BFP16 };
+enum { MAX_TARGETS = CI_INT8 };
 
-/* One for each precision on a GPU, and one on the CPU. It fails without a GPU. */
+/* One for each precision on a GPU, where int8 stands for fp8 too, and one on the CPU. It fails without a GPU. */
 cinfer_status open_targets(bool gpu, target targets[MAX_TARGETS], int *count);
 void close_targets(target *targets);
 const ci_device *device_of(const target *t);

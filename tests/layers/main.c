@@ -175,8 +175,8 @@ static void run_row(const char *table, cJSON *row, const target *targets, int ta
         const target *t = &targets[progress->target];
         if (!runs_on(&e.c, t))
             continue;
-        if (t->options.precision == CI_BFP16) { /* the last target */
-            e.c.coarse = true;
+        if (e.c.coarse != (t->options.precision == CI_BFP16)) {
+            e.c.coarse = !e.c.coarse;
             e.wanted.values[0] = NULL;
         }
         begin("%s, %s", e.c.name, t->name);

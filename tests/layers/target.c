@@ -49,7 +49,7 @@ cinfer_status open_targets(bool gpu, target targets[MAX_TARGETS], int *count) {
     *count = gpu ? MAX_TARGETS : 1;
     for (int i = 0; i < *count; i++) {
         target *t = &targets[i];
-        *t = (target){gpu ? ci_precision_names[CI_FP32 + i] : "cpu", net, options};
+        *t = (target){!gpu ? "cpu" : CI_FP32 + i == CI_INT8 ? "8bit" : ci_precision_names[CI_FP32 + i], net, options};
         t->options.precision = (ci_precision)(CI_FP32 + i);
         t->options.every_backend = has_backend(t, CI_CUDNN) || has_backend(t, CI_CUBLAS);
         t->options.backend = gpu && !t->options.every_backend ? CI_NATIVE : CI_AUTO;
@@ -66,13 +66,15 @@ static bool is_named(const target *t, const char *word) {
     const bool gpu = device->index >= 0, half = precision == CI_FP16 || (precision == CI_BFP16 && device->arch >= 80);
     if (!strcmp(word, "cudnn"))
         return has_backend(t, CI_CUDNN);
+    if (precision == CI_INT8)
+        return !strcmp(word, t->name) || (!strcmp(word, "hopper8") && device->hopper);
     return !strcmp(word, t->name) || (!strcmp(word, "gpu") && gpu) || (!strcmp(word, "16bit") && half) ||
            (!strcmp(word, "hopper") && half && device->hopper) ||
            (!strcmp(word, "wgmma") && precision != CI_FP32 && device->hopper);
 }
 
 bool runs_on(const layer_case *c, const target *t) {
-    if (!passes_filter("CINFER_TEST_TARGET", t->name) ||
+    if (!passes_filter("CINFER_TEST_TARGET", t->name) || (t->options.precision == CI_INT8 && !has_8_bits(c)) ||
         (case_says(c, "large") && (is_emulated(t) || getenv("CINFER_TEST_SMALL"))))
         return false;
     for (int i = 0; c->model && device_of(t)->index >= 0 && i < c->model->layer_count; i++)
@@ -117,8 +119,8 @@ static cinfer_status check_entry(const target *t, const ci_plan *plan, const cha
 }
 
 cinfer_status check_offers(const layer_case *c, const target *t, const ci_plan *plan) {
-    static const char *const words[] = {"cpu",   "gpu",    "fp32",  "tf32",  "fp16", "bf16",
-                                        "16bit", "hopper", "wgmma", "cudnn", NULL};
+    static const char *const words[] = {"cpu",    "gpu",   "fp32",  "tf32", "fp16",    "bf16", "16bit",
+                                        "hopper", "wgmma", "cudnn", "8bit", "hopper8", NULL};
     const cJSON *expect = ci_json_get(c->json, "expect"), *list, *entry;
     if (expect && !cJSON_IsObject(expect))
         return ci_json_fail("expect", "an object of lists", expect);

@@ -1,17 +1,21 @@
-// What a kernel needs to know of its element type. Elements travel in words of 32 bits: two of 16 bits, or one float.
+// What a kernel needs to know of its element type. Elements travel in words of 32 bits: four of 8 bits, two of 16, or
+// one float.
 #pragma once
 
-#include "kernels/parts/ptx.cuh"
+#include "kernels/parts/quantized.cuh"
 
 template <class T>
 struct Element {
-    using Sum = float;
+    static constexpr bool QUANTIZED = sizeof(T) == 1;
+    using Sum = std::conditional_t<std::is_same_v<T, q8> || std::is_same_v<T, qu8>, int, float>;
+    using Result = std::conditional_t<QUANTIZED, half, T>; // of a product, unless that is quantised in its turn
     using Pair = std::conditional_t<std::is_same_v<T, half>, half2, __nv_bfloat162>; // of a type of 16 bits
     static constexpr bool PAIRED = sizeof(T) == 2;
     static constexpr int LANES = 16 / sizeof(T);          // in one access
     static constexpr int STEP_CHANNELS = 128 / sizeof(T); // in one step of a sum
     // Whether the architecture being compiled can multiply it. A kernel for a type that it can't has no body there.
-    static constexpr bool MULTIPLIED = CI_ARCH >= 80 || std::is_same_v<T, half> || std::is_same_v<T, float>;
+    static constexpr bool MULTIPLIED =
+        CI_ARCH >= 80 || QUANTIZED || std::is_same_v<T, half> || std::is_same_v<T, float>;
 };
 
 // The host's side of that: do tensor cores serve the step in 16 bits?
@@ -66,6 +70,8 @@ template <class T>
 CI_DEVICE float element_of(const uint32_t *words, int i) {
     if constexpr (Element<T>::PAIRED)
         return i % 2 ? unpack<T>(words[i / 2]).y : unpack<T>(words[i / 2]).x;
+    else if constexpr (Element<T>::QUANTIZED)
+        return T::unpack(words[i / 4], i % 4);
     else
         return __uint_as_float(words[i]);
 }
@@ -77,6 +83,8 @@ CI_DEVICE void pack_words(uint32_t *words, Value value) {
     for (int i = 0; i < N * (int)sizeof(T) / 4; i++)
         if constexpr (Element<T>::PAIRED)
             words[i] = pack<T>(value(2 * i), value(2 * i + 1));
+        else if constexpr (Element<T>::QUANTIZED)
+            words[i] = T::pack(value(4 * i), value(4 * i + 1), value(4 * i + 2), value(4 * i + 3));
         else
             words[i] = __float_as_uint(value(i));
 }
@@ -103,7 +111,8 @@ struct Operand {
 // Tensor cores round their sums towards zero, which over a long sum would cost a split float its accuracy. So its
 // three products start from zero, and plain cores add them on.
 template <class T, bool CONSTANT>
-CI_DEVICE void multiply_add(float (&sums)[4], const Operand<T, 4> &a, const Operand<T, 2, CONSTANT> &b) {
+CI_DEVICE void multiply_add(typename Element<T>::Sum (&sums)[4], const Operand<T, 4> &a,
+                            const Operand<T, 2, CONSTANT> &b) {
     if constexpr (std::is_same_v<T, split_float>) {
         float part[4] = {};
         mma<tfloat>(part, a.low, b.high[0], b.high[1]);

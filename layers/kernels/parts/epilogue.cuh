@@ -1,4 +1,4 @@
-// From sums to results, for every kernel. A product's scale is in its weights, and its sums hold its shift by now.
+// From sums to results, for every kernel. The sums hold the product's scale and shift by now.
 #pragma once
 
 #include "kernels/parts/activation.h"
@@ -29,20 +29,10 @@ CI_DEVICE float fast_gelu(float x) {
     }
 }
 
-// Applies a function that can be fused to N values, and converts them. It branches once for all of them.
-template <class T, int N>
-CI_DEVICE void activate_and_pack(const ci_activation &a, const float (&x)[N], Words<T, N> &results) {
-    const auto apply = [&](auto function) { pack_words<T, N>(results, [&](int i) { return function(x[i]); }); };
-    if (a.function <= CI_CLIP) {
-        if constexpr (Element<T>::PAIRED) {
-            const uint32_t low = pack_twice<T>(a.min), high = pack_twice<T>(a.max);
-#pragma unroll
-            for (int i = 0; i < N / 2; i++)
-                results[i] = smaller_pairs<T>(larger_pairs<T>(pack<T>(x[2 * i], x[2 * i + 1]), low), high);
-        } else {
-            apply([&](float v) { return ci_clamp(v, a.min, a.max); });
-        }
-    } else if (a.function == CI_SILU) {
+// Calls `apply` with a function that can be fused and is more than a clamp.
+template <class T, class Apply>
+CI_DEVICE void with_curve(const ci_activation &a, Apply apply) {
+    if (a.function == CI_SILU) {
         apply([](float v) { return fast_silu<T>(v); });
     } else if (a.function == CI_GELU) {
         apply([](float v) { return fast_gelu<T>(v); });
@@ -56,6 +46,24 @@ CI_DEVICE void activate_and_pack(const ci_activation &a, const float (&x)[N], Wo
         apply([](float v) { return fast_sigmoid(v); });
     } else {
         apply([](float v) { return v * fast_sigmoid(v * fmaf(v * v, 0.07135482f, 1.59576912f)); });
+    }
+}
+
+// Applies a function that can be fused to N values, and converts them. It branches once for all of them.
+template <class T, int N>
+CI_DEVICE void activate_and_pack(const ci_activation &a, const float (&x)[N], Words<T, N> &results) {
+    const auto apply = [&](auto function) { pack_words<T, N>(results, [&](int i) { return function(x[i]); }); };
+    if (a.function <= CI_CLIP) {
+        if constexpr (Element<T>::PAIRED) {
+            const uint32_t low = pack_twice<T>(a.min), high = pack_twice<T>(a.max);
+#pragma unroll
+            for (int i = 0; i < N / 2; i++)
+                results[i] = smaller_pairs<T>(larger_pairs<T>(pack<T>(x[2 * i], x[2 * i + 1]), low), high);
+        } else {
+            apply([&](float v) { return ci_clamp(v, a.min, a.max); });
+        }
+    } else {
+        with_curve<T>(a, apply);
     }
 }
 

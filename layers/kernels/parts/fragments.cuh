@@ -22,7 +22,7 @@ struct Fragments {
             load_matrices(b[j], b_rows + 16 * j * CI_ROW_BYTES);
     }
 
-    __device__ __forceinline__ void multiply(float (&sums)[MI][NI][4]) const {
+    __device__ __forceinline__ void multiply(typename Element<T>::Sum (&sums)[MI][NI][4]) const {
 #pragma unroll
         for (int i = 0; i < MI; i++) {
             const Operand<T, 4> pixels(a[i]);

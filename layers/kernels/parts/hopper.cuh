@@ -149,42 +149,57 @@ CI_DEVICE void wgmma_wait() {
 #define CI_TO_60 CI_TO_30 CI_TEN(3) CI_TEN(4) CI_TEN(5)
 #define CI_TO_90 CI_TO_60 CI_TEN(6) CI_TEN(7) CI_TEN(8)
 #define CI_TO_120 CI_TO_90 CI_TEN(9) CI_TEN(10) CI_TEN(11)
-#define CI_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define CI_D16(i) CI_D4(i), CI_D4(i + 4), CI_D4(i + 8), CI_D4(i + 12)
-#define CI_D32(i) CI_D16(i), CI_D16(i + 16)
+#define CI_D4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define CI_D16(c, i) CI_D4(c, i), CI_D4(c, i + 4), CI_D4(c, i + 8), CI_D4(c, i + 12)
+#define CI_D32(c, i) CI_D16(c, i), CI_D16(c, i + 16)
+#define CI_SUMS_32(c) CI_D16(c, 0)
+#define CI_SUMS_64(c) CI_D32(c, 0)
+#define CI_SUMS_96(c) CI_SUMS_64(c), CI_D16(c, 32)
+#define CI_SUMS_128(c) CI_SUMS_64(c), CI_D32(c, 32)
+#define CI_SUMS_192(c) CI_SUMS_128(c), CI_D32(c, 64)
+#define CI_SUMS_256(c) CI_SUMS_192(c), CI_D32(c, 96)
 
 // Picks the instruction for T. `transposition` is the operands that only the types of 16 bits have.
-#define CI_WGMMA_TEXT(n, k_and_types, add, operands)                                                                   \
-    "{.reg .pred p; setp.ne.b32 p, %" #add ", 0; wgmma.mma_async.sync.aligned.m64n" #n k_and_types " " operands ";}"
+#define CI_WGMMA_AS(n, k_and_types, add, operands, constraint, ...)                                                    \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #add ", 0; wgmma.mma_async.sync.aligned.m64n" #n k_and_types        \
+                 " " operands ";}"                                                                                     \
+                 : CI_SUMS_##n(constraint)                                                                             \
+                 : __VA_ARGS__)
 #define CI_WGMMA_FOR_T(n, add, operands, transposition, ...)                                                           \
     if constexpr (std::is_same_v<T, half>)                                                                             \
-        asm volatile(CI_WGMMA_TEXT(n, "k16.f32.f16.f16", add, operands transposition) : __VA_ARGS__);                  \
+        CI_WGMMA_AS(n, "k16.f32.f16.f16", add, operands ", 1, 1" transposition, "+f", __VA_ARGS__);                    \
     else if constexpr (std::is_same_v<T, bfloat>)                                                                      \
-        asm volatile(CI_WGMMA_TEXT(n, "k16.f32.bf16.bf16", add, operands transposition) : __VA_ARGS__);                \
+        CI_WGMMA_AS(n, "k16.f32.bf16.bf16", add, operands ", 1, 1" transposition, "+f", __VA_ARGS__);                  \
+    else if constexpr (std::is_same_v<T, tfloat>)                                                                      \
+        CI_WGMMA_AS(n, "k8.f32.tf32.tf32", add, operands ", 1, 1", "+f", __VA_ARGS__);                                 \
+    else if constexpr (std::is_same_v<T, e4m3>)                                                                        \
+        CI_WGMMA_AS(n, "k32.f32.e4m3.e4m3", add, operands ", 1, 1", "+f", __VA_ARGS__);                                \
+    else if constexpr (std::is_same_v<T, q8>)                                                                          \
+        CI_WGMMA_AS(n, "k32.s32.s8.s8", add, operands, "+r", __VA_ARGS__);                                             \
+    else if constexpr (SWAPPED)                                                                                        \
+        CI_WGMMA_AS(n, "k32.s32.s8.u8", add, operands, "+r", __VA_ARGS__);                                             \
     else                                                                                                               \
-        asm volatile(CI_WGMMA_TEXT(n, "k8.f32.tf32.tf32", add, operands) : __VA_ARGS__)
+        CI_WGMMA_AS(n, "k32.s32.u8.s8", add, operands, "+r", __VA_ARGS__)
 
 // d[64 x n] = a[64 x k] * b[n x k]' + (add ? d : 0), where k elements are 32 bytes and n is 32, 64, 96, 128, 192 or
 // 256. `b` is a descriptor; `a` is one too, or each warp's 16 rows as mma holds them. With B_TRANSPOSED, b is stored as
-// [k x n].
-#define CI_WGMMA(n, sums, i0, i1, i2, i3, i4, i5, i6, ...)                                                             \
-    template <class T>                                                                                                 \
-    CI_DEVICE void wgmma(float(&d)[n / 2], uint64_t a, uint64_t b, int add) {                                          \
-        CI_WGMMA_FOR_T(n, i2, "{" sums "}, %" #i0 ", %" #i1 ", p, 1, 1", ", 0, 0", __VA_ARGS__                         \
-                       : "l"(a), "l"(b), "r"(add));                                                                    \
+// [k x n]. For qu8, b is q8; or a is, if they are SWAPPED.
+#define CI_WGMMA(n, sums, i0, i1, i2, i3, i4, i5, i6)                                                                  \
+    template <class T, bool SWAPPED = false, class Sum>                                                                \
+    CI_DEVICE void wgmma(Sum(&d)[n / 2], uint64_t a, uint64_t b, int add) {                                            \
+        CI_WGMMA_FOR_T(n, i2, "{" sums "}, %" #i0 ", %" #i1 ", p", ", 0, 0", "l"(a), "l"(b), "r"(add));                \
     }                                                                                                                  \
-    template <class T, bool B_TRANSPOSED = false>                                                                      \
-    CI_DEVICE void wgmma(float(&d)[n / 2], const uint32_t(&a)[4], uint64_t b, int add) {                               \
-        CI_WGMMA_FOR_T(n, i5, "{" sums "}, {%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, %" #i4 ", p, 1, 1", ", %" #i6,       \
-                       __VA_ARGS__                                                                                     \
-                       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"((int)B_TRANSPOSED));        \
+    template <class T, bool B_TRANSPOSED = false, class Sum>                                                           \
+    CI_DEVICE void wgmma(Sum(&d)[n / 2], const uint32_t(&a)[4], uint64_t b, int add) {                                 \
+        [[maybe_unused]] constexpr bool SWAPPED = false;                                                               \
+        CI_WGMMA_FOR_T(n, i5, "{" sums "}, {%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, %" #i4 ", p", ", %" #i6, "r"(a[0]),  \
+                       "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"((int)B_TRANSPOSED));                     \
     }
-CI_WGMMA(32, CI_TEN() "%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22, CI_D16(0))
-CI_WGMMA(64, CI_TO_30 "%30,%31", 32, 33, 34, 35, 36, 37, 38, CI_D32(0))
-CI_WGMMA(96, CI_TO_30 CI_TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47", 48, 49, 50, 51, 52, 53, 54, CI_D32(0), CI_D16(32))
-CI_WGMMA(128, CI_TO_60 "%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70, CI_D32(0), CI_D32(32))
-CI_WGMMA(192, CI_TO_90 "%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101, 102, CI_D32(0), CI_D32(32), CI_D32(64))
-CI_WGMMA(256, CI_TO_120 "%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133, 134, CI_D32(0),
-         CI_D32(32), CI_D32(64), CI_D32(96))
+CI_WGMMA(32, CI_TEN() "%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22)
+CI_WGMMA(64, CI_TO_30 "%30,%31", 32, 33, 34, 35, 36, 37, 38)
+CI_WGMMA(96, CI_TO_30 CI_TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47", 48, 49, 50, 51, 52, 53, 54)
+CI_WGMMA(128, CI_TO_60 "%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70)
+CI_WGMMA(192, CI_TO_90 "%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101, 102)
+CI_WGMMA(256, CI_TO_120 "%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133, 134)
 
 #endif

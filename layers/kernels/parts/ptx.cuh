@@ -1,5 +1,5 @@
 // PTX instructions up to sm_80, each wrapped once. Shared addresses are 32-bit.
-// On sm_75 the copies are ordinary loads and stores, and only halves can be multiplied.
+// On sm_75 the copies are ordinary loads and stores, and only halves and integers can be multiplied.
 #pragma once
 
 #include "device/kernel.cuh"
@@ -17,6 +17,7 @@ CI_DEVICE T &at_address(uint32_t address) {
 
 // Keeps the compiler from moving a value's computation past this point.
 CI_DEVICE void pin(uint32_t &value) { asm volatile("" : "+r"(value)); }
+CI_DEVICE void pin(int &value) { asm volatile("" : "+r"(value)); }
 CI_DEVICE void pin(float &value) { asm volatile("" : "+f"(value)); }
 template <class T>
 CI_DEVICE void pin(T *&global) {
@@ -124,6 +125,27 @@ CI_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t 
         CI_MMA("m16n8k16", "bf16");
     else
         CI_MMA("m16n8k8", "tf32");
+}
+
+// The same for a of q8 or qu8, and b of q8.
+template <class T>
+CI_DEVICE void mma(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if CI_ARCH >= 80
+#define CI_BYTE_MMA(type)                                                                                              \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." type ".s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"  \
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                                                               \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#else
+#define CI_BYTE_MMA(type)                                                                                              \
+    _Pragma("unroll") for (int i = 0; i < 4; i++) asm("mma.sync.aligned.m8n8k16.row.col.s32." type                     \
+                                                      ".s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};" : "+r"(c[i % 2 * 2]),    \
+                                                      "+r"(c[i % 2 * 2 + 1]) : "r"(a[i]), "r"(i < 2 ? b0 : b1))
+#endif
+    if constexpr (std::is_same_v<T, q8>) {
+        CI_BYTE_MMA("s8");
+    } else {
+        CI_BYTE_MMA("u8");
+    }
 }
 
 #if CI_ARCH >= 80

@@ -5,7 +5,6 @@
 
 template <ci_dtype TYPE>
 struct Quantized {
-    static constexpr ci_dtype DTYPE = TYPE;
     uint8_t bits;
 
     // Four values as one word, the first in its lowest byte.
@@ -30,13 +29,19 @@ struct Quantized {
     Quantized() = default;
     __device__ __forceinline__ explicit Quantized(float x) : bits((uint8_t)pack(x, 0, 0, 0)) {}
     __device__ __forceinline__ explicit operator float() const { return unpack(bits, 0); }
+    // A whole number that grows with the value.
+    __device__ __forceinline__ int rank() const {
+        return TYPE == CI_QU8 || bits < 128 ? bits : TYPE == CI_Q8 ? bits - 256 : 128 - bits;
+    }
 };
 
-using q8 = Quantized<CI_Q8>;
-using qu8 = Quantized<CI_QU8>;
-using e4m3 = Quantized<CI_E4M3>;
-
 static inline float quantum_of(const ci_tensor &tensor) { return ci_is_quantized(tensor.dtype) ? tensor.quantum : 1; }
+
+// with_any_type, for a tensor that may be quantised.
+template <class Use>
+static cinfer_status with_stored_type(ci_dtype dtype, Use use) {
+    return ci_is_quantized(dtype) ? with_type<q8, qu8, e4m3>(dtype, use) : with_any_type(dtype, use);
+}
 
 // on_any_type, for a tensor that is quantised, and for one that may be.
 template <class Use>
@@ -55,3 +60,20 @@ CI_DEVICE void on_stored_type(ci_dtype dtype, Use use) {
     else
         on_any_type(dtype, use);
 }
+
+// A quantize layer that a kernel of halves has absorbed.
+struct Narrowing {
+    ci_dtype type;
+    float factor;
+
+    static Narrowing to(const ci_tensor &tensor) { return {tensor.dtype, 1 / quantum_of(tensor)}; }
+
+    __device__ __forceinline__ uint2 apply(uint4 halves) const {
+        const auto x = [&](int i) { return (float)bits_as<Vector<half, 8>>(halves).at[i] * factor; };
+        uint2 bytes;
+        on_quantized_type(type, [&]<class T>() {
+            bytes = {T::pack(x(0), x(1), x(2), x(3)), T::pack(x(4), x(5), x(6), x(7))};
+        });
+        return bytes;
+    }
+};

@@ -63,14 +63,14 @@ struct Ring {
     }
 };
 
-// Starts the products of one step, from whole rows of both operands. The first step of a sum doesn't `add`.
-template <class T, int N>
-CI_DEVICE void multiply_step(float (&sums)[N], uint32_t a_rows, uint32_t b_rows, int add) {
+// Starts the products of one step, from the first BYTES of both operands' rows. The first step of a sum doesn't `add`.
+template <class T, int BYTES = CI_ROW_BYTES, bool SWAPPED = false, class Sum, int N>
+CI_DEVICE void multiply_step(Sum (&sums)[N], uint32_t a_rows, uint32_t b_rows, int add) {
     const uint64_t a = swizzled_operand(a_rows), b = swizzled_operand(b_rows);
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < 4; k++)
-        wgmma<T>(sums, a + 2 * k, b + 2 * k, add | k);
+    for (int k = 0; k < BYTES / 32; k++)
+        wgmma<T, SWAPPED>(sums, a + 2 * k, b + 2 * k, add | k);
     wgmma_commit();
 }
 #endif

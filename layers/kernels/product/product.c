@@ -10,6 +10,28 @@ double ci_product_flops(const ci_node *node) {
     return 2 * (double)ci_shape_count(&node->tensor.shape) * (double)ci_shape_count(filter) / (double)filter->dims[0];
 }
 
+/* These limits keep a sum within 32 bits, and the layer within the reach of the 8-bit kernels. */
+static bool suits_8_bits(const ci_node *node) {
+    const ci_shape *filters = &node->weights[0]->shape;
+    bool suits = filters->dims[0] < 1 << 22 && filters->dims[1] >= 16 &&
+                 ci_shape_count(filters) <= filters->dims[0] << 16 &&
+                 ci_shape_count(&ci_input_of(node, 0)->shape) < 1LL << 33;
+    const ci_conv2d *conv = node->attrs;
+    for (int axis = 0; filters->rank == 4 && axis < 2; axis++)
+        suits &= conv->groups == 1 && conv->kernel[axis] < 16 && conv->stride[axis] <= 8 &&
+                 (int64_t)conv->dilation[axis] * (conv->kernel[axis] - 1) < 120 && conv->padding[axis] < 120 &&
+                 conv->padding[2 + axis] < 120;
+    return suits;
+}
+
+ci_dtype ci_product_dtype(const ci_node *node, int input) {
+    const ci_dtype given = ci_input_of(node, 0)->dtype;
+    const bool keeps = input != CI_RESULT && node->may_use_8_bits && ci_is_quantized(given) &&
+                       node->weights[0]->dtype == (given == CI_QU8 ? CI_Q8 : given) &&
+                       (!node->backend_is_binding || node->backend == CI_NATIVE) && suits_8_bits(node);
+    return keeps ? given : ci_precision_dtypes[node->precision];
+}
+
 static bool is_product(const ci_node *node) { return ci_node_is(node, "conv2d") || ci_node_is(node, "dense"); }
 
 static bool is_constant(const ci_node *node) { return node->type->layout == CI_LAYOUT_WEIGHT && node->weights[0]; }
@@ -104,6 +126,38 @@ static bool absorb(ci_step *step, unsigned takes, ci_product *p) {
     return true;
 }
 
+static bool narrows(const ci_node *reader, const ci_node *seen) {
+    return ci_node_is(reader, "quantize") && ci_is_quantized(reader->tensor.dtype) && seen->tensor.dtype == CI_F16;
+}
+
+ci_node *ci_cover_quantize(ci_step *step, ci_node *node) {
+    const int covered = step->node_count;
+    const ci_node *seen = last_view(step, node);
+    ci_node *reader = ci_sole_reader(seen);
+    bool fits = narrows(reader, seen) && reader->offset % 8 == 0 && seen->offset == node->offset;
+    for (int axis = 0; fits && axis < seen->tensor.shape.rank; axis++)
+        fits = seen->tensor.shape.dims[axis] == 1 || seen->tensor.strides[axis] == reader->tensor.strides[axis];
+    if (fits && ci_cover(step, reader))
+        return reader;
+    step->node_count = covered;
+    return NULL;
+}
+
+bool ci_product_match_quantize(ci_step *step, ci_product *p) {
+    const int covered = step->node_count;
+    ci_node *seen = last_view(step, p->output.node), *reader = ci_sole_reader(seen), *widened = p->residual.node;
+    const ci_pixels output = narrows(reader, seen) ? as_pixels(step, reader, seen, p->out_channels) : (ci_pixels){0};
+    ci_pixels residual = {0};
+    if (ci_node_is(widened, "dequantize") && ci_sole_reader(widened))
+        residual = as_pixels(step, widened->inputs[0], widened, p->out_channels);
+    if (output.node && (!widened || (residual.node && ci_cover(step, widened))) && ci_cover(step, reader)) {
+        p->output = output, p->residual = residual;
+        return true;
+    }
+    step->node_count = covered;
+    return false;
+}
+
 static void read_geometry(ci_node *head, ci_product *p) {
     const ci_shape *in = &ci_input_of(head, 0)->shape, *out = &head->tensor.shape;
     const bool dense = ci_node_is(head, "dense");
@@ -130,13 +184,16 @@ static void read_geometry(ci_node *head, ci_product *p) {
 }
 
 bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *product) {
-    if (!head || !is_product(head) || !ci_cover(step, head))
+    if (!head || !is_product(head) || (ci_is_quantized(ci_input_of(head, 0)->dtype) && !(takes & CI_TAKE_8_BITS)) ||
+        !ci_cover(step, head))
         return false;
     read_geometry(head, product);
     int covered = step->node_count;
     while (absorb(step, takes, product))
         covered = step->node_count;
     step->node_count = covered; /* views that led nowhere */
+    if (ci_product_is_quantized(product))
+        ci_product_match_quantize(step, product);
     return true;
 }
 
@@ -146,11 +203,13 @@ bool ci_product_match_shortcut(ci_step *step, ci_product *product, ci_product *s
         head = head->inputs[0];
     const int covered = step->node_count;
     if (ci_node_is(head, "conv2d") && ci_node_is(product->head, "conv2d") && ci_sole_reader(head) &&
-        ci_product_match(step, head, 0, shortcut) && shortcut->output.node == product->residual.node &&
+        ci_product_match(step, head, CI_TAKE_8_BITS, shortcut) && shortcut->output.node == product->residual.node &&
         ci_shape_equal(&head->tensor.shape, &product->head->tensor.shape) && shortcut->groups == 1 &&
-        product->groups == 1) {
+        product->groups == 1 && ci_product_can_share_sum(product, shortcut)) {
         product->residual = (ci_pixels){0};
         product->residual_place = CI_NO_RESIDUAL;
+        if (ci_product_is_quantized(product))
+            ci_product_match_quantize(step, product);
         return true;
     }
     step->node_count = covered;

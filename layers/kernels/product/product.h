@@ -4,10 +4,14 @@
  *
  * The residual may come after the activation instead. Bias, batch norm and per-channel constants fold into `scale` and
  * `shift`. A dense layer is a 1x1 convolution over `batch` images of one pixel. Every fast implementation of either
- * layer, on any backend, starts from this. */
+ * layer, on any backend, starts from this.
+ *
+ * A quantised product reads 8 bits and keeps its weights' own, so its `scale` is applied to the sums. Its output and
+ * residual are both in fp16, or both in 8 bits. */
 #pragma once
 
 #include "activation/activation.h"
+#include "kernels/parts/swizzle.h"
 
 CI_C_BEGIN
 
@@ -39,10 +43,12 @@ typedef struct {
 #define CI_TAKE_ACTIVATIONS (CI_TAKE(CI_LAST_FUSED + 1) - 1)
 #define CI_TAKE_RESIDUAL (1u << 31)
 #define CI_TAKE_LATE_RESIDUAL (1u << 30)
+#define CI_TAKE_8_BITS (1u << 29) /* a quantised product, and a quantize layer after it */
 #define CI_TAKE_ALL (CI_TAKE_ACTIVATIONS | CI_TAKE_RESIDUAL | CI_TAKE_LATE_RESIDUAL)
 
 /* Covers `head` and as much of its tail as `takes` allows. False if `head` is NULL, is neither a conv2d nor a dense
- * layer, or can't be covered. Where two products meet in one addition, the later one takes it. */
+ * layer, is quantised without CI_TAKE_8_BITS, or can't be covered. Where two products meet in one addition, the later
+ * one takes it. */
 bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *product);
 
 /* Covers the convolution that gives the product's residual, if nothing else reads it, and takes the residual away.
@@ -61,6 +67,16 @@ const ci_node *ci_product_source(ci_step *step, const ci_product *product);
 /* Follows sole readers through views that keep each element in its place, covering them, and gives the first other
  * reader, not yet covered. NULL if a node on the way has several readers. */
 ci_node *ci_reader_through_views(ci_step *step, ci_node *node);
+
+/* Covers the quantize layer after a node in fp16, and any views between them, if it stores 8 bits in the same order and
+ * at the same pitches. Gives that layer's node, or NULL. */
+ci_node *ci_cover_quantize(ci_step *step, ci_node *node);
+
+/* For a kernel that rounds its fp16 output once more: covers the quantize layer after it, if that stores 8 bits. */
+bool ci_product_match_quantize(ci_step *step, ci_product *product);
+
+/* Do the two multiply in one type, and if that has 8 bits, do their sums count in the same units? */
+bool ci_product_can_share_sum(const ci_product *a, const ci_product *b);
 
 /* Fills out_channels values each, for a product without a norm. */
 void ci_product_fold(const ci_product *product, float *scale, float *shift);
@@ -84,7 +100,7 @@ cinfer_status ci_product_weights(ci_step *step, const ci_product *product, int m
 typedef struct {
     const ci_product *main, *shortcut; /* the shortcut's steps come last; it may have no head */
     int tap_multiple;                  /* each tap's channels are padded to a multiple of this */
-    bool adjacent;                     /* the filters are in ci_adjacent_channel's order */
+    ci_filter_order order;
 } ci_step_packing;
 cinfer_status ci_pack_steps(ci_step *step, const ci_step_packing *packing, const char **weights);
 /* The steps of one product's sum, and the filters that a step has room for in each group. */
@@ -97,7 +113,29 @@ cinfer_status ci_product_shift(ci_step *step, const ci_product *product, const f
 cinfer_status ci_product_joint_shift(ci_step *step, const ci_product *product, const ci_product *shortcut,
                                      const float **shift);
 
+/* What a quantised product does between its sums and its output. Where the activation is a clamp, `scales` and `shift`
+ * already count in the output's quanta. */
+typedef struct {
+    const float *scales; /* with 256 zeros after them */
+    ci_dtype output, residual;
+    float residual_factor, late_factor; /* the latter follows any other activation */
+    float min, max;
+    bool clamps; /* the output's saturation doesn't do that already */
+} ci_scaling;
+/* It stays zeroed for another product. */
+cinfer_status ci_product_scaling(ci_step *step, const ci_product *product, ci_scaling *scaling);
+
 CI_C_END
+
+static inline ci_dtype ci_product_input_type(const ci_product *p) { return p->head->inputs[0]->tensor.dtype; }
+static inline bool ci_product_is_quantized(const ci_product *p) { return ci_is_quantized(ci_product_input_type(p)); }
+static inline ci_dtype ci_product_weight_type(const ci_product *p) {
+    return ci_precision_dtypes[ci_arithmetic_of(p->head)];
+}
+
+static inline bool ci_product_writes_8_bits(const ci_product *p) {
+    return ci_is_quantized(p->output.node->tensor.dtype);
+}
 
 CI_INLINE int64_t ci_product_pixels(const ci_product *p) { return (int64_t)p->batch * p->out_h * p->out_w; }
 

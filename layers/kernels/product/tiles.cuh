@@ -26,7 +26,7 @@ static inline double *describe_tile(ci_step *step, const ci_product &p, int m, i
     const ci_device &device = step->context->device;
     double *work = (double *)memset(step->work, 0, sizeof step->work);
     work[CI_WORK_MATH] =
-        2.0 * m * n * CI_ROW_BYTES / ci_dtype_size(p.head->tensor.dtype) / (flops / device.multiprocessors);
+        2.0 * m * n * CI_ROW_BYTES / ci_dtype_size(ci_product_weight_type(&p)) / (flops / device.multiprocessors);
     work[CI_WORK_LOADS] = transfer_time(step, (m + n) * CI_ROW_BYTES);
     work[CI_WORK_RESULTS] = m * n / device.rates.clocks;
     work[CI_WORK_MEMORY] = memory_time(step, 1);

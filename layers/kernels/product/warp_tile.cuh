@@ -1,4 +1,4 @@
-// A warp's sums as mma holds them, with the filters in ci_adjacent_channel's order: in each of its rows, a lane has
+// A warp's sums as mma holds them, with the filters in CI_EIGHT_ADJACENT order: in each of its rows, a lane has
 // eight adjacent channels of every 32.
 #pragma once
 
@@ -77,27 +77,35 @@ struct WarpTile {
         for_row_pairs([&](int row) {
             const int pixels[] = {pixel_of(row), pixel_of(row + 1)};
             float values[16 * RUNS];
-            uint32_t words[2 * RUNS * WORDS];
 #pragma unroll
             for (int i = 0; i < 16 * RUNS; i++)
                 values[i] = at(i / 8 / RUNS, i / 8 % RUNS, i % 8);
-            if (Element<T>::PAIRED && o.spreads) {
-                const float factors[] = {fast_reciprocal(o.spreads[max(pixels[0], 0)]),
-                                         fast_reciprocal(o.spreads[max(pixels[1], 0)])};
+            if constexpr (Element<T>::QUANTIZED)
+                o.finish_quantized(pixels, first, values);
+            else
+                finish_floats(o, first, end, pixels, values);
+        });
+    }
+
+    static __device__ __forceinline__ void finish_floats(const Output &o, int first, int end, const int (&pixels)[2],
+                                                         float (&values)[16 * RUNS]) {
+        uint32_t words[2 * RUNS * WORDS];
+        if (Element<T>::PAIRED && o.spreads) {
+            const float factors[] = {fast_reciprocal(o.spreads[max(pixels[0], 0)]),
+                                     fast_reciprocal(o.spreads[max(pixels[1], 0)])};
 #pragma unroll
-                for (int i = 0; i < 16 * RUNS; i++)
-                    values[i] *= factors[i / 8 / RUNS];
-            }
-            const auto residual = [&](uint32_t *to) {
-#pragma unroll
-                for (int i = 0; i < 2 * RUNS; i++)
-                    o.load_residual<T>(pixels[i / RUNS], first + i % RUNS * 32, pixels[i / RUNS] < 0 ? 0 : end,
-                                       to + i * WORDS);
-            };
-            finish_sums<T>(o.activation, o.late_residual(), values, residual, words);
+            for (int i = 0; i < 16 * RUNS; i++)
+                values[i] *= factors[i / 8 / RUNS];
+        }
+        const auto residual = [&](uint32_t *to) {
 #pragma unroll
             for (int i = 0; i < 2 * RUNS; i++)
-                o.store<T>(pixels[i / RUNS], first + i % RUNS * 32, pixels[i / RUNS] < 0 ? 0 : end, words + i * WORDS);
-        });
+                o.load_residual<T>(pixels[i / RUNS], first + i % RUNS * 32, pixels[i / RUNS] < 0 ? 0 : end,
+                                   to + i * WORDS);
+        };
+        finish_sums<T>(o.activation, o.late_residual(), values, residual, words);
+#pragma unroll
+        for (int i = 0; i < 2 * RUNS; i++)
+            o.store<T>(pixels[i / RUNS], first + i % RUNS * 32, pixels[i / RUNS] < 0 ? 0 : end, words + i * WORDS);
     }
 };

@@ -31,9 +31,35 @@ void ci_product_fold(const ci_product *product, float *scale, float *shift) {
         fold_channel(product, k, &scale[k], &shift[k]);
 }
 
+/* What 1 in a quantised product's sum stands for. */
+static float unit_of(const ci_product *p, int channel) {
+    float scale, shift;
+    fold_channel(p, channel, &scale, &shift);
+    return scale * ci_weight_scale(p->head->weights[0], channel) * p->input.node->tensor.quantum;
+}
+
+bool ci_product_can_share_sum(const ci_product *a, const ci_product *b) {
+    bool same = ci_product_input_type(a) == ci_product_input_type(b);
+    for (int k = 0; same && ci_product_is_quantized(a) && k < a->out_channels; k++)
+        same = fabsf(unit_of(a, k) - unit_of(b, k)) <= 1e-5f * fabsf(unit_of(a, k));
+    return same;
+}
+
+/* The factor that its scales and shift take in for the sake of a quantised output. */
+static float gain_of(const ci_product *p) {
+    const ci_tensor *output = &p->output.node->tensor;
+    return ci_product_is_quantized(p) && ci_is_quantized(output->dtype) && p->activation.function <= CI_CLIP
+               ? 1 / output->quantum
+               : 1;
+}
+
 uint64_t ci_hash_product(uint64_t hash, const ci_product *product) {
     for (int i = 0; i < product->folded_count; i++)
         hash = ci_hash_node(hash, product->folded[i]);
+    if (product->head && ci_product_is_quantized(product)) {
+        const float units[] = {product->input.node->tensor.quantum, gain_of(product)};
+        hash = ci_hash(hash, units, sizeof units);
+    }
     return ci_hash_node(ci_hash_node(hash, product->norm), product->head);
 }
 
@@ -74,9 +100,13 @@ cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, 
     if (product->norm && product->norm->weights[0])
         ci_weight_read(product->norm->weights[0], 0, channels, norm_weight = filter + taps * padded);
     for (int k = 0; k < product->out_channels; k++) {
-        float scale, shift;
-        fold_channel(product, k, &scale, &shift);
-        ci_weight_read(product->head->weights[0], k * channels * taps, channels * taps, stored);
+        float scale = 1, shift;
+        ci_weight weight = *product->head->weights[0];
+        if (ci_product_is_quantized(product))
+            weight.scales = NULL;
+        else
+            fold_channel(product, k, &scale, &shift);
+        ci_weight_read(&weight, k * channels * taps, channels * taps, stored);
         for (int64_t tap = 0; tap < taps; tap++)
             for (int64_t c = 0; c < channels; c++)
                 filter[tap * padded + c] = scale * stored[c * taps + tap];
@@ -119,7 +149,7 @@ int ci_product_steps(const ci_product *p, int tap_multiple) {
     if (!p->head)
         return 0;
     const int64_t count = ci_round_up(p->in_channels / p->groups, tap_multiple) * p->kernel_h * p->kernel_w;
-    return (int)ci_ceil_div(count * (int64_t)ci_dtype_size(p->head->tensor.dtype), CI_ROW_BYTES);
+    return (int)ci_ceil_div(count * (int64_t)ci_dtype_size(ci_product_weight_type(p)), CI_ROW_BYTES);
 }
 
 static size_t step_bytes(const ci_product *p) {
@@ -141,10 +171,9 @@ static void round_to_tf32(uint32_t *bits, int count) {
 static void store_steps(void *argument, int k, const float *filter, int64_t count) {
     const steps *to = argument;
     const ci_product *p = to->how->main;
-    const ci_dtype dtype = p->head->tensor.dtype;
+    const ci_dtype dtype = ci_product_weight_type(p);
     const int group_out = p->out_channels / p->groups, channels = CI_ROW_BYTES / (int)ci_dtype_size(dtype);
-    const int row =
-        k / group_out * ci_padded_filters(p) + (to->how->adjacent ? ci_adjacent_channel(k % group_out) : k % group_out);
+    const int row = k / group_out * ci_padded_filters(p) + ci_filter_place(k % group_out, to->how->order);
     char *eight_rows = to->first_step + (size_t)(row & ~7) * CI_ROW_BYTES;
     for (int64_t at = 0; at < count; at += channels, eight_rows += step_bytes(p)) {
         uint32_t words[CI_ROW_BYTES / 4] = {0};
@@ -169,8 +198,7 @@ cinfer_status ci_pack_steps(ci_step *step, const ci_step_packing *packing, const
     const int count = ci_product_steps(packing->main, packing->tap_multiple) +
                       ci_product_steps(packing->shortcut, packing->tap_multiple);
     char tag[64];
-    snprintf(tag, sizeof tag, "%ssteps of taps padded to %d", packing->adjacent ? "adjacent " : "",
-             packing->tap_multiple);
+    snprintf(tag, sizeof tag, "steps in order %d of taps padded to %d", packing->order, packing->tap_multiple);
     return ci_constant_from(step, ci_hash_product(ci_hash_product(CI_HASH_SEED, packing->main), packing->shortcut), tag,
                             (size_t)count * step_bytes(packing->main) + (size_t)256 * CI_ROW_BYTES, fill_steps, packing,
                             (const void **)weights);
@@ -204,7 +232,7 @@ static cinfer_status fill_shift(const void *argument, void *memory) {
     for (int i = 0; i < 2 && both[i]->head; i++)
         for (int k = 0; k < both[i]->out_channels; k++) {
             fold_channel(both[i], k, &scale, &shift);
-            sum[k] += shift;
+            sum[k] += shift * gain_of(both[0]);
         }
     return CINFER_OK;
 }
@@ -221,4 +249,29 @@ cinfer_status ci_product_joint_shift(ci_step *step, const ci_product *product, c
 
 cinfer_status ci_product_shift(ci_step *step, const ci_product *product, const float **shift) {
     return ci_product_joint_shift(step, product, &(ci_product){0}, shift);
+}
+
+static cinfer_status fill_scales(const void *argument, void *memory) {
+    const ci_product *p = argument;
+    for (int k = 0; k < p->out_channels; k++)
+        ((float *)memory)[k] = unit_of(p, k) * gain_of(p);
+    return CINFER_OK;
+}
+
+cinfer_status ci_product_scaling(ci_step *step, const ci_product *p, ci_scaling *scaling) {
+    if (!ci_product_is_quantized(p))
+        return CINFER_OK;
+    const ci_tensor *output = &p->output.node->tensor,
+                    *residual = p->residual.node ? &p->residual.node->tensor : output;
+    const float gain = gain_of(p), to_quanta = ci_is_quantized(output->dtype) ? 1 / output->quantum : 1;
+    const bool late = p->residual_place == CI_AFTER_ACTIVATION;
+    *scaling = (ci_scaling){.output = output->dtype,
+                            .residual = residual->dtype,
+                            .residual_factor = residual->quantum * (late ? to_quanta : gain),
+                            .late_factor = to_quanta,
+                            .min = p->activation.min * gain,
+                            .max = p->activation.max * gain};
+    scaling->clamps = scaling->max < INFINITY || scaling->min > (output->dtype == CI_QU8 && !late ? 0 : -INFINITY);
+    return ci_product_constant(step, p, "scales", (size_t)(p->out_channels + 256) * sizeof(float), fill_scales, p,
+                               (const void **)&scaling->scales);
 }

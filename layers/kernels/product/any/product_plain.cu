@@ -119,7 +119,8 @@ bool is_direct(const Params &q) { return q.group_out < 8 || tile_count(q) > INT3
 
 void propose(ci_step *step) {
     Params &q = *(Params *)step->state;
-    ci_product_match(step, step->node, CI_TAKE_ALL, &q.p);
+    if (!ci_product_match(step, step->node, CI_TAKE_ALL, &q.p))
+        return;
     q.group_in = q.p.in_channels / q.p.groups;
     q.group_out = q.p.out_channels / q.p.groups;
     q.padded_in = (int)ci_round_up(q.group_in, 4);

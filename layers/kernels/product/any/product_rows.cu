@@ -60,7 +60,8 @@ __global__ __launch_bounds__(32 * WARPS) void rows(const __grid_constant__ Param
 void propose(ci_step *step) {
     Params &q = *(Params *)step->state;
     ci_product &p = q.p;
-    ci_product_match(step, step->node, CI_TAKE_ALL, &p);
+    if (!ci_product_match(step, step->node, CI_TAKE_ALL, &p))
+        return;
     const int64_t pixels = ci_product_pixels(&p);
     if (p.groups > 1 || !ci_product_is_pointwise(&p) || pixels > MOST_PIXELS ||
         p.in_channels * ci_dtype_size(step->node->tensor.dtype) % 16)

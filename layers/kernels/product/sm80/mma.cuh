@@ -39,7 +39,8 @@ struct Params {
     int next_bytes, prefetching_blocks;
 };
 
-enum Types { PAIRS = 1, WORDS = 2, PLAIN = 4 }; // of 16 bits; floats on tensor cores; floats on plain cores
+// Of 16 bits; floats on tensor cores; floats on plain cores; integers of 8 bits.
+enum Types { PAIRS = 1, WORDS = 2, PLAIN = 4, BYTES = 8 };
 
 struct Tile {
     int m, n, warps_down, warps_across, teams, stages;
@@ -62,24 +63,25 @@ struct Tile {
 
 // All fit in 99 KB of shared memory.
 constexpr Tile TILES[] = {
-    {128, 128, 2, 2, 1, 3, PAIRS | WORDS, 2},
+    {128, 128, 2, 2, 1, 3, PAIRS | WORDS | BYTES, 2},
     {96, 128, 2, 2, 1, 3, PAIRS, 2},
     {96, 128, 2, 2, 1, 2, PAIRS, 3},
     {64, 96, 2, 1, 2, 2, PAIRS, 1},
     {64, 96, 4, 1, 1, 4, PAIRS, 2},
-    {128, 128, 2, 4, 1, 2, PAIRS, 2},
-    {256, 64, 4, 2, 1, 2, PAIRS, 2},
-    {128, 64, 2, 2, 1, 3, PAIRS | WORDS, 2},
-    {128, 32, 4, 1, 1, 3, PAIRS | WORDS | PLAIN, 2},
-    {64, 64, 2, 2, 1, 4, PAIRS | WORDS | PLAIN, 2},
+    {128, 128, 2, 4, 1, 2, PAIRS | BYTES, 2},
+    {256, 64, 4, 2, 1, 2, PAIRS | BYTES, 2},
+    {128, 64, 2, 2, 1, 3, PAIRS | WORDS | BYTES, 2},
+    {128, 32, 4, 1, 1, 3, PAIRS | WORDS | PLAIN | BYTES, 2},
+    {64, 64, 2, 2, 1, 4, PAIRS | WORDS | PLAIN | BYTES, 2},
     {64, 64, 2, 2, 2, 3, PAIRS | WORDS, 1},
-    {64, 32, 2, 1, 4, 2, PAIRS | WORDS, 1},
-    {32, 32, 1, 1, 4, 3, PAIRS | WORDS | PLAIN, 1},
+    {64, 32, 2, 1, 4, 2, PAIRS | WORDS | BYTES, 1},
+    {32, 32, 1, 1, 4, 3, PAIRS | WORDS | PLAIN | BYTES, 1},
     {16, 32, 1, 1, 4, 4, PAIRS | WORDS | PLAIN, 1},
 };
 
 template <class T>
-constexpr Types TYPE_OF = sizeof(T) == 2             ? PAIRS
+constexpr Types TYPE_OF = sizeof(T) == 1             ? BYTES
+                          : sizeof(T) == 2           ? PAIRS
                           : std::is_same_v<T, float> ? PLAIN
                                                      : WORDS;
 

@@ -78,7 +78,9 @@ CI_DEVICE void compute(const Params &q) {
     for (int step = 0; step < STAGES - 1; step++)
         fetcher.request_filters(ring + step * STAGE_BYTES, step < steps);
     WarpTile<T, MI, NI> results;
-    results.start(q.output, channel, part == 0);
+    [[maybe_unused]] int whole_sums[MI][NI][4] = {};
+    if constexpr (!Element<T>::QUANTIZED)
+        results.start(q.output, channel, part == 0);
     fetcher.locate(fetcher.source_of(first_step));
     wait_for_inputs();
     release_next_kernel();
@@ -93,7 +95,12 @@ CI_DEVICE void compute(const Params &q) {
     }
     fetcher.aim(first_step + STAGES - 1);
     prefetch_next_weights(q);
-    if (part == 0) {
+    if constexpr (Element<T>::QUANTIZED) {
+        for (int row = lane % 4; part == 0 && q.output.residual && row < 2 * MI; row += 4)
+            if (pixel_of(row) >= 0 && channel < end)
+                prefetch_line((const char *)q.output.residual + (pixel_of(row) * q.output.residual_pitch + channel) *
+                                                                    (q.output.scaling.residual == CI_F16 ? 2 : 1));
+    } else if (part == 0) {
         results.add_residual(q.output, channel, end, pixel_of);
         if (Element<T>::PAIRED)
             results.offset_spreads(q.output, pixel_of);
@@ -141,11 +148,17 @@ CI_DEVICE void compute(const Params &q) {
                 fetcher.request_filters(filling, more);
             if (slice == 2)
                 fetcher.aim(first_step + step + STAGES);
-            fragments[slice % 2].multiply(results.sums);
+            if constexpr (Element<T>::QUANTIZED)
+                fragments[slice % 2].multiply(whole_sums);
+            else
+                fragments[slice % 2].multiply(results.sums);
         }
     }
 
     // Finish.
+#pragma unroll
+    for (int i = 0; Element<T>::QUANTIZED && i < MI * NI * 4; i++)
+        results.sums[i / 4 / NI][i / 4 % NI][i % 4] = (float)whole_sums[i / 4 / NI][i / 4 % NI][i % 4];
     if constexpr (TILE.teams > 1) {
         meet();
         join_teams<TILE.teams, THREADS>(results.sums, team, q.ring_bytes);
@@ -193,11 +206,15 @@ __global__ void add_parts(const __grid_constant__ Parts parts) {
         for (int part = 0; part < parts.count; part++)
             for (int i = 0; i < 8; i++)
                 sums[i] += ((const Vector<float, 4> *)partial_at(parts.q, part, pixel, first))[i / 4].at[i % 4];
-        Words<T, 8> words;
-        finish_sums<T>(
-            o.activation, o.late_residual(), sums,
-            [&](uint32_t *to) { o.load_residual<T>(pixel, first, o.channels, to); }, words);
-        o.store<T>(pixel, first, o.channels, words);
+        if constexpr (Element<T>::QUANTIZED) {
+            o.finish_quantized({pixel}, first, sums);
+        } else {
+            Words<T, 8> words;
+            finish_sums<T>(
+                o.activation, o.late_residual(), sums,
+                [&](uint32_t *to) { o.load_residual<T>(pixel, first, o.channels, to); }, words);
+            o.store<T>(pixel, first, o.channels, words);
+        }
     }
 }
 

@@ -20,7 +20,7 @@ struct State {
     Variant variant;
 };
 
-int lanes_of(const ci_product &p) { return ci_dtype_lanes(p.head->tensor.dtype); }
+int lanes_of(const ci_product &p) { return ci_dtype_lanes(ci_product_weight_type(&p)); }
 int steps_of(const State &s) {
     return ci_product_steps(&s.main, lanes_of(s.main)) + ci_product_steps(&s.shortcut, lanes_of(s.main));
 }
@@ -86,18 +86,23 @@ struct Layout {
 // Infinite for a variant that makes no sense.
 double estimate(ci_step *step, const State &s, const Variant &v) {
     const ci_device &device = step->context->device;
-    const ci_precision precision = step->node->precision;
+    const ci_precision precision = ci_arithmetic_of(step->node);
     const Tile &tile = TILES[v.tile];
     const Layout l(step, s, v);
     const int group_out = s.main.out_channels / s.main.groups, parts = tile.teams * v.splits;
-    const Types type = v.plain ? PLAIN : step->node->tensor.dtype == CI_F32 ? WORDS : PAIRS;
+    const Types type = v.plain                              ? PLAIN
+                       : precision == CI_INT8               ? BYTES
+                       : step->node->tensor.dtype == CI_F32 ? WORDS
+                                                            : PAIRS;
+    const bool last_resort = type == BYTES && tile.n == 32; // no plainer kernel takes 8 bits
     if (!(tile.types & type) || !tile.runs_on(device.arch) || l.shape.shared_bytes > device.shared_bytes ||
         l.tiles > INT32_MAX || (s.main.norm && v.splits > 1) || (tile.n > 32 && tile.n >= 2 * group_out) ||
-        (tile.teams == 1 && tile.m >= 2 * ci_max(ci_product_pixels(&s.main), 64)) ||
+        (tile.teams == 1 && !last_resort && tile.m >= 2 * ci_max(ci_product_pixels(&s.main), 64)) ||
         (parts > 1 && (parts > steps_of(s) || l.tiles * v.splits > 8 * device.multiprocessors)))
         return INFINITY;
     const double flops = v.plain ? device.rates.flops[CI_FP32]
-                                 : device.rates.mma_flops / (type == PAIRS          ? 1
+                                 : device.rates.mma_flops / (type == BYTES          ? 0.5
+                                                             : type == PAIRS        ? 1
                                                              : precision == CI_TF32 ? 2
                                                                                     : 6);
     const int by_registers =
@@ -154,7 +159,9 @@ void propose(ci_step *step) {
     State &s = *(State *)step->state;
     if (step->node->tensor.dtype != CI_F32 && !multiplies_16_bits(step))
         return;
-    ci_product_match(step, step->node, CI_TAKE_ALL, &s.main);
+    if (!ci_product_match(step, step->node,
+                          CI_TAKE_ALL | (ci_arithmetic_of(step->node) == CI_INT8 ? CI_TAKE_8_BITS : 0), &s.main))
+        return;
     s.patches.match(step, s.main);
     if (!suits(s.main))
         return;
@@ -185,14 +192,16 @@ cinfer_status prepare(ci_step *step) {
                 .out_h = Divisor::of(p.out_h),
                 .columns = Divisor::of(ci_ceil_div(p.out_channels / p.groups, TILES[s.variant.tile].n)),
                 .groups = Divisor::of(p.groups)};
-    s.params.ragged = p.in_channels % lanes_of(p) || (s.shortcut.head && s.shortcut.in_channels % lanes_of(p));
+    s.params.ragged = !ci_product_is_quantized(&p) && // any integer times a weight of 0 is 0
+                      (p.in_channels % lanes_of(p) || (s.shortcut.head && s.shortcut.in_channels % lanes_of(p)));
     s.params.output.spreads = spreads_of(step, p);
     s.params.prefetching_blocks = (int)ci_min(l.tiles, step->context->device.multiprocessors);
     if (s.shortcut.head)
         s.params.sources[1] = source_of(s.shortcut, ci_pixels_data(s.shortcut.input));
     const ci_step_packing packing = {s.patches.source ? &s.patches.p : &p, &s.shortcut,
-                                     s.patches.source ? 1 : lanes_of(p), true};
+                                     s.patches.source ? 1 : lanes_of(p), CI_EIGHT_ADJACENT};
     CI_TRY(ci_pack_steps(step, &packing, &s.params.weights));
+    CI_TRY(ci_product_scaling(step, &p, &s.params.output.scaling));
     return ci_product_joint_shift(step, &p, &s.shortcut, &s.params.output.shift);
 }
 
@@ -206,6 +215,8 @@ cinfer_status run(ci_step *step) {
     };
     CI_TRY(s.patches.gather(step));
     CI_TRY(measure_spreads(step, s.main));
+    if (ci_product_is_quantized(&s.main))
+        return with_type<q8, qu8>(ci_product_input_type(&s.main), enqueue_as);
     return s.variant.plain ? with_type<float>(step->node->tensor.dtype, enqueue_as)
                            : with_type<half, bfloat, tfloat, split_float>(step->node->precision, enqueue_as);
 }

@@ -1,6 +1,6 @@
 // A net's first convolution, over at most four channels, on tensor cores. It reads the caller's input in whatever type
 // and layout that has, and absorbs a 3x3 max pool of stride 2, so that neither a converted input nor the unpooled
-// result reaches memory.
+// result reaches memory. It can round its results to 8 bits.
 //
 // A block keeps the filters and a patch of the input, four elements of 16 bits a pixel, in shared memory. Each of its
 // warps walks down a strip that is 16 pixels wide. One step of the sum covers four taps.
@@ -23,6 +23,7 @@ struct Params {
     int channel_stride, row_stride, column_stride;
     const uint4 *weights; // [pass][four steps][channel of the pass][64], swizzled as in shared memory
     Output output;
+    Narrowing narrowing;
     int out_h, out_w, pool_top, pool_left; // the sizes are those after any pooling
     int rows, passes, weight_bytes;        // a block's output rows, and its passes over them for further channels
     int patch_h;
@@ -154,7 +155,7 @@ CI_DEVICE void pool_row(uint32_t (&words)[2 * WORDS], uint32_t (&above)[WORDS], 
     }
 }
 
-template <class T, int STEPS, int N, bool POOLED>
+template <class T, int STEPS, int N, bool POOLED, bool NARROWED>
 __global__ __launch_bounds__(THREADS, STEPS > 7 ? 3 : 6) void convolve(const __grid_constant__ Params q) {
     if (!Element<T>::MULTIPLIED)
         return;
@@ -197,7 +198,11 @@ __global__ __launch_bounds__(THREADS, STEPS > 7 ? 3 : 6) void convolve(const __g
         const auto store = [&](int pixel, const uint32_t *results) {
 #pragma unroll
             for (int i = 0; i < N / 8; i += 4)
-                q.output.store<T>(pixel, channel + 8 * i, q.output.channels, results + i);
+                if constexpr (!NARROWED)
+                    q.output.store<T>(pixel, channel + 8 * i, q.output.channels, results + i);
+                else if (channel + 8 * i < q.output.channels)
+                    *(uint2 *)((char *)q.output.data + pixel * q.output.pitch + channel + 8 * i) =
+                        q.narrowing.apply({results[i], results[i + 1], results[i + 2], results[i + 3]});
         };
         for (int row = 0; row < rows; row++) {
             // Multiply.
@@ -254,7 +259,7 @@ struct Packing {
 // Of a step's 16 columns, a lane holds two in each half: together the four channels of its tap.
 void pack_filter(void *argument, int channel, const float *filter, int64_t count) {
     const Packing &to = *(Packing *)argument;
-    const int row = ci_adjacent_channel(channel % to.kernel.channels);
+    const int row = ci_filter_place(channel % to.kernel.channels, CI_EIGHT_ADJACENT);
     char *pass = to.memory + channel / to.kernel.channels * to.kernel.pass_bytes();
     for (int pair = 0; pair < count / 2; pair++) {
         const int step = pair / 8, piece = step % 4 * 2 + pair % 2;
@@ -328,8 +333,8 @@ void propose(ci_step *step) {
     Params &q = *(Params *)step->state;
     if (!multiplies_16_bits(step) || !ci_node_is(step->node, "conv2d"))
         return;
-    ci_product_match(step, step->node, CI_TAKE_ACTIVATIONS, &q.p);
-    if (q.p.in_channels > 4 || q.p.groups > 1 || q.p.out_channels > 1024 || !kernel_for(q))
+    if (!ci_product_match(step, step->node, CI_TAKE_ACTIVATIONS, &q.p) || q.p.in_channels > 4 || q.p.groups > 1 ||
+        q.p.out_channels > 1024 || !kernel_for(q))
         return;
     q.source = ci_product_source(step, &q.p);
     ci_tensor image = q.source->tensor;
@@ -339,6 +344,8 @@ void propose(ci_step *step) {
     q.out_h = q.p.out_h, q.out_w = q.p.out_w;
     offer_heights(step, q);
     if (absorb_pool(step, q))
+        offer_heights(step, q);
+    if (ci_covers(step, q.p.output.node) && ci_product_match_quantize(step, &q.p))
         offer_heights(step, q);
 }
 
@@ -350,6 +357,7 @@ cinfer_status prepare(ci_step *step) {
     q.channel_stride = (int)source.strides[1], q.row_stride = (int)source.strides[2],
     q.column_stride = (int)source.strides[3];
     q.output = Output::of(q.p);
+    q.narrowing = Narrowing::to(q.p.output.node->tensor);
     q.kernel_w = Divisor::of(q.p.kernel_w);
     CI_TRY(ci_product_constant(step, &q.p, q.pooled ? "pooled stem" : "stem", q.weight_bytes, pack_filters, &q,
                                (const void **)&q.weights));
@@ -361,7 +369,11 @@ cinfer_status run(ci_step *step) {
     q.input = q.source->tensor.data;
     return with_16_bits(step->node->tensor.dtype, [&]<class T>() {
         return with_index<CI_COUNT(KERNELS)>((int)(kernel_for(q) - KERNELS), [&]<int I>() {
-            return launch(step, convolve<T, KERNELS[I].steps, KERNELS[I].channels, KERNELS[I].pooled>, shape_of(q), q);
+            constexpr Kernel K = KERNELS[I];
+            return launch(step,
+                          ci_product_writes_8_bits(&q.p) ? convolve<half, K.steps, K.channels, K.pooled, true>
+                                                         : convolve<T, K.steps, K.channels, K.pooled, false>,
+                          shape_of(q), q);
         });
     });
 }

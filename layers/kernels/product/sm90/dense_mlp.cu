@@ -339,7 +339,7 @@ cinfer_status fill_weights(const void *argument, void *memory) {
         place_shift(h, up_shift[h]);
     }
     for (int o = 0; o < outputs; o++) {
-        const int column = ci_adjacent_channel(o);
+        const int column = ci_filter_place(o, CI_EIGHT_ADJACENT);
         for (int h = 0; h < hidden; h++)
             place(chunk_of(h) + sizes.up_bytes, column, h % CHUNK,
                   down_scale[o] * ci_weight_at(s.down.head->weights[0], o * hidden + h));

@@ -3,9 +3,9 @@
 
 namespace {
 
-int step_channels(ci_precision precision) { return ROW_BYTES / (int)ci_dtype_size(ci_precision_dtypes[precision]); }
+int step_channels(const ci_product &p) { return ROW_BYTES / (int)ci_dtype_size(ci_product_weight_type(&p)); }
 
-int steps_of(const ci_product &p) { return p.head ? ci_product_steps(&p, step_channels(p.head->precision)) : 0; }
+int steps_of(const ci_product &p) { return p.head ? ci_product_steps(&p, step_channels(p)) : 0; }
 
 // Where the last window starts, relative to the image's end.
 int upper_corner(int in, int out, int stride, int pad) { return (out - 1) * stride - pad + 1 - in; }
@@ -24,15 +24,16 @@ bool suits(const ci_product &p) {
 }
 
 cinfer_status make_source(Source &s, const ci_product &p, const void *data, int rows) {
-    s = {{},           (int)ci_ceil_div(p.in_channels, step_channels(p.head->precision)),
+    s = {{},           (int)ci_ceil_div(p.in_channels, step_channels(p)),
          p.kernel_w,   p.stride_h,
          p.stride_w,   p.pad_top,
          p.pad_left,   p.dilation_h,
          p.dilation_w, ci_product_is_pointwise(&p)};
+    const ci_precision precision = ci_arithmetic_of(p.head);
     if (s.pointwise)
-        return map_pixels(&s.map, data, p.head->precision, p.input.pitch, ci_product_pixels(&p), p.in_channels, rows);
-    const ci_map_source image =
-        image_source(data, p.head->precision, p.input.pitch, p.in_channels, p.in_w, p.in_h, p.batch);
+        return map_pixels(&s.map, data, precision, p.input.pitch, ci_product_pixels(&p), p.in_channels, rows,
+                          ROW_BYTES);
+    const ci_map_source image = image_source(data, precision, p.input.pitch, p.in_channels, p.in_w, p.in_h, p.batch);
     const int lower[] = {-p.pad_left, -p.pad_top}, stride[] = {p.stride_w, p.stride_h};
     const int upper[] = {upper_corner(p.in_w, p.out_w, p.stride_w, p.pad_left),
                          upper_corner(p.in_h, p.out_h, p.stride_h, p.pad_top)};
@@ -44,7 +45,7 @@ cinfer_status make_source(Source &s, const ci_product &p, const void *data, int 
 bool Sum::match(ci_step *step, ci_node *head) {
     *this = {};
     if (!step->context->device.hopper || step->node->precision == CI_FP32 ||
-        !ci_product_match(step, head, CI_TAKE_ALL, &main))
+        !ci_product_match(step, head, CI_TAKE_ALL | CI_TAKE_8_BITS, &main))
         return false;
     if (head == step->node)
         patches.match(step, main);
@@ -58,13 +59,13 @@ bool Sum::match_shortcut(ci_step *step) {
 int Sum::steps() const { return steps_of(main) + steps_of(shortcut); }
 
 cinfer_status map_pixels(CUtensorMap *map, const void *data, ci_precision precision, int64_t pitch, int64_t pixels,
-                         int channels, int rows) {
+                         int channels, int rows, int row_bytes) {
     const ci_map_source matrix = {data, precision, 2, {channels, pixels}, {1, pitch}};
-    const int box[4] = {step_channels(precision), rows};
-    return data ? ci_map_boxes(map, &matrix, box, ROW_BYTES) : CINFER_OK;
+    const int box[4] = {row_bytes / (int)ci_dtype_size(ci_precision_dtypes[precision]), rows};
+    return data ? ci_map_boxes(map, &matrix, box, row_bytes) : CINFER_OK;
 }
 
-cinfer_status Operands::prepare(ci_step *step, const Sum &sum, int rows, bool adjacent, const float **shift) {
+cinfer_status Operands::prepare(ci_step *step, const Sum &sum, int rows, ci_filter_order order, const float **shift) {
     step_bytes = (int64_t)ci_padded_filters(&sum.main) * ROW_BYTES;
     main_steps = steps_of(sum.main);
     steps = sum.steps();
@@ -75,7 +76,7 @@ cinfer_status Operands::prepare(ci_step *step, const Sum &sum, int rows, bool ad
     if (sum.shortcut.head)
         CI_TRY(make_source(sources[1], sum.shortcut, ci_pixels_data(sum.shortcut.input), rows));
     const ci_step_packing packing = {sum.patches.source ? &sum.patches.p : &sum.main, &sum.shortcut,
-                                     sum.patches.source ? 1 : step_channels(sum.main.head->precision), adjacent};
+                                     sum.patches.source ? 1 : step_channels(sum.main), order};
     CI_TRY(ci_pack_steps(step, &packing, &weights));
     return ci_product_joint_shift(step, &sum.main, &sum.shortcut, shift);
 }

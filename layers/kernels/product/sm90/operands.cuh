@@ -11,7 +11,9 @@ constexpr int ROW_BYTES = CI_ROW_BYTES;
 
 template <class Use>
 static cinfer_status with_wgmma_type(const ci_step *step, Use use) {
-    return with_type<half, bfloat, tfloat>(step->node->precision, use);
+    const ci_dtype input = step->node->inputs[0]->tensor.dtype;
+    return ci_is_quantized(input) ? with_type<q8, qu8, e4m3>(input, use)
+                                  : with_type<half, bfloat, tfloat>(step->node->precision, use);
 }
 
 // A product, and the shortcut that it may have absorbed in place of a residual.
@@ -39,9 +41,8 @@ struct Operands {
     int main_steps, steps;
     Divisor out_w, out_h;
 
-    // For tiles of `rows` pixels, with the filters in ci_adjacent_channel's order or their own. It also gives the
-    // shift.
-    cinfer_status prepare(ci_step *step, const Sum &sum, int rows, bool adjacent, const float **shift);
+    // For tiles of `rows` pixels. It also gives the shift.
+    cinfer_status prepare(ci_step *step, const Sum &sum, int rows, ci_filter_order order, const float **shift);
 
     __device__ const char *weights_at(int step, int channel) const {
         return weights + step * step_bytes + channel * ROW_BYTES;
@@ -53,9 +54,9 @@ static inline ci_map_source image_source(const void *data, ci_precision precisio
     return {data, precision, 4, {channels, width, height, batch}, {1, pitch, pitch * width, pitch * width * height}};
 }
 
-// A map of a tensor's pixels as a matrix, in boxes of `rows` pixels by 128 bytes.
+// A map of a tensor's pixels as a matrix, in boxes of `rows` pixels by 64 or 128 bytes.
 cinfer_status map_pixels(CUtensorMap *map, const void *data, ci_precision precision, int64_t pitch, int64_t pixels,
-                         int channels, int rows);
+                         int channels, int rows, int row_bytes);
 
 #if CI_HOPPER
 // Walks the steps of one tile's sum.

@@ -1,7 +1,8 @@
 // Hopper's kernel for a small filter of stride 1 over at most 64 channels, in and out. There the general kernel spends
 // its time loading each pixel once for every tap. This one keeps all the weights in shared memory, and loads a tile
 // once with its halo: a tap is then only an offset in wgmma's descriptor. The weights are the first operand and 256
-// positions of the tile the second, since the other way round wgmma would wait for shared memory.
+// positions of the tile the second, since the other way round wgmma would wait for shared memory. In 8 bits the
+// second half of every row is left unused.
 #include "kernels/product/sm90/slots.cuh"
 
 namespace {
@@ -18,6 +19,7 @@ struct Params {
     int tile_w, tile_h, box_h, kernel_w, pad_top, pad_left;
     int box_bytes, result_bytes; // a warpgroup's room, in whole swizzle patterns
     ci_residual_place residual_place;
+    ci_scaling scaling;
 };
 
 struct State {
@@ -35,6 +37,10 @@ struct Header {
 // Two warpgroups take tiles in turn. Each does its own loading and storing, through its first thread.
 template <class T>
 struct Warpgroup {
+    static constexpr bool QUANTIZED = Element<T>::QUANTIZED;
+    static constexpr int MOVED = QUANTIZED ? 32 : 16; // positions that one instruction loads or stores
+    using Sum = typename Element<T>::Sum;
+
     const Params &p;
     const int warp, lane = threadIdx.x % 32, group = warp / 4, taps = p.operands.steps;
     const bool leads = threadIdx.x % 128 == 0;
@@ -55,16 +61,17 @@ struct Warpgroup {
         return make_int3(x, y, image);
     }
 
-    // This lane's row of each 16 positions by the warp's 16 channels.
-    __device__ __forceinline__ void locate(uint32_t (&places)[POSITIONS / 16]) const {
+    // This lane's row of each MOVED positions by the warp's 16 channels.
+    __device__ __forceinline__ void locate(uint32_t (&places)[POSITIONS / MOVED]) const {
         const uint32_t spare = header + offsetof(Header, spare) + (2 * warp + lane / 8 % 2) * 16;
 #pragma unroll
-        for (int i = 0; i < POSITIONS / 16; i++) {
-            uint32_t y = 16 * i + lane / 16 * 8 + lane % 8;
+        for (int i = 0; i < POSITIONS / MOVED; i++) {
+            uint32_t y = MOVED * i + (QUANTIZED ? lane : lane / 16 * 8 + lane % 8);
             const int x = p.box_w.take_remainder(y);
-            places[i] = x < p.tile_w && (int)y < p.tile_h
-                            ? results + ci_swizzled(y * p.tile_w + x, warp % 4 * 2 + lane / 8 % 2)
-                            : spare;
+            places[i] =
+                x < p.tile_w && (int)y < p.tile_h
+                    ? results + ci_swizzled(y * p.tile_w + x, QUANTIZED ? warp % 4 : warp % 4 * 2 + lane / 8 % 2)
+                    : spare;
         }
     }
 
@@ -93,11 +100,12 @@ struct Warpgroup {
     }
 
     // The other warpgroup may start when only the last tap is left. The box is free afterwards.
-    __device__ __forceinline__ void multiply(float (&sums)[POSITIONS / 2], int phase) const {
+    __device__ __forceinline__ void multiply(Sum (&sums)[POSITIONS / 2], int phase) const {
         barrier_wait(box_full(), phase);
         barrier_wait(may_start(group), phase ^ (group == 0));
         for (int tap = 0, column = 0, offset = 0; tap < taps; tap++) {
-            multiply_step<T>(sums, weights + tap * SLOT_BYTES, box + (offset + column) * ROW_BYTES, tap);
+            multiply_step<T, 64 * sizeof(T), QUANTIZED>(sums, weights + tap * SLOT_BYTES,
+                                                        box + (offset + column) * ROW_BYTES, tap);
             if (++column == p.kernel_w)
                 column = 0, offset += p.box_w.value;
         }
@@ -110,21 +118,40 @@ struct Warpgroup {
         meet();
     }
 
-    // The sums are [channel][position], so they are transposed on their way.
-    __device__ __forceinline__ void finish(const float *sums, const float (&shifts)[2], const uint32_t *places) const {
+    // Of the lane's two channels, which in 8 bits are adjacent.
+    struct Factors {
+        float scales[2], shifts[2];
+    };
+
+    __device__ __forceinline__ Factors load_factors() const {
+        Factors factors;
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const int channel = warp % 4 * 16 + (QUANTIZED ? lane / 4 * 2 + i : lane / 4 + 8 * i);
+            factors.scales[i] = QUANTIZED ? p.scaling.scales[channel] : 1, factors.shifts[i] = p.shift[channel];
+        }
+        return factors;
+    }
+
+    // The sums are [channel][position], so they are transposed on their way, in units of 16 bits.
+    __device__ __forceinline__ void finish(const Sum *sums, const Factors &factors, const uint32_t *places) const {
         float values[32];
         uint32_t words[16];
 #pragma unroll
         for (int i = 0; i < 32; i++)
-            values[i] = sums[i] + shifts[i / 2 % 2];
+            values[QUANTIZED ? i / 4 * 4 + i % 2 * 2 + i / 2 % 2 : i] =
+                (float)sums[i] * factors.scales[i / 2 % 2] + factors.shifts[i / 2 % 2];
         const auto residual = [&](uint32_t *to) {
 #pragma unroll
-            for (int i = 0; i < 4; i++)
+            for (int i = 0; i < 64 / MOVED; i++)
                 load_matrices_transposed(*(uint32_t(*)[4])(to + 4 * i), places[i]);
         };
-        finish_sums<T>(p.activation, p.residual_place, values, residual, words);
+        if constexpr (QUANTIZED)
+            finish_in_8_bits(p.scaling, p.activation, p.residual_place, values, residual, words);
+        else
+            finish_sums<T>(p.activation, p.residual_place, values, residual, words);
 #pragma unroll
-        for (int i = 0; i < 4; i++)
+        for (int i = 0; i < 64 / MOVED; i++)
             store_matrices_transposed(places[i], *(uint32_t(*)[4])(words + 4 * i));
     }
 
@@ -152,8 +179,8 @@ __global__ __launch_bounds__(THREADS, 1) void convolve(const __grid_constant__ P
     __syncthreads();
     if (threadIdx.x == 0)
         g.fetch_weights();
-    const float shifts[2] = {p.shift[g.warp % 4 * 16 + g.lane / 4], p.shift[g.warp % 4 * 16 + g.lane / 4 + 8]};
-    uint32_t places[POSITIONS / 16];
+    const auto factors = g.load_factors();
+    uint32_t places[POSITIONS / Warpgroup<T>::MOVED];
     g.locate(places);
     wait_for_inputs();
     if (p.schedule.early)
@@ -162,7 +189,7 @@ __global__ __launch_bounds__(THREADS, 1) void convolve(const __grid_constant__ P
     barrier_wait(g.weights_full(), 0);
 
     // A tile's residual travels during its products, and the next box during its epilogue.
-    float sums[POSITIONS / 2];
+    typename Element<T>::Sum sums[POSITIONS / 2];
     clear_sums(sums);
     for (int turn = first_turn, phase = 0; turn < p.schedule.tiles; turn += turn_step, phase ^= 1) {
         const int3 at = g.corner(turn);
@@ -172,7 +199,7 @@ __global__ __launch_bounds__(THREADS, 1) void convolve(const __grid_constant__ P
         barrier_wait(g.results_ready(), phase);
 #pragma unroll
         for (int part = 0; part < POSITIONS / 64; part++)
-            g.finish(sums + 32 * part, shifts, places + 4 * part);
+            g.finish(sums + 32 * part, factors, places + 64 / g.MOVED * part);
         g.store(at);
     }
     if (g.leads)
@@ -215,21 +242,21 @@ void propose(ci_step *step) {
     const ci_product &c = s.sum.main;
     const ci_device &device = step->context->device;
     if (!multiplies_16_bits(step) || !s.sum.match(step, step->node) || c.in_channels > 64 || c.out_channels > 64 ||
-        s.sum.patches.source || s.sum.steps() == 1 || s.sum.steps() > MOST_TAPS || c.stride_h * c.stride_w > 1 ||
-        c.dilation_h > 1 || c.dilation_w > 1 || !choose_tile(s.params, c, device.shared_bytes) ||
-        tile_count(s) < device.multiprocessors / 4)
+        ci_product_is_quantized(&c) != ci_product_writes_8_bits(&c) || s.sum.patches.source || s.sum.steps() == 1 ||
+        s.sum.steps() > MOST_TAPS || c.stride_h * c.stride_w > 1 || c.dilation_h > 1 || c.dilation_w > 1 ||
+        !choose_tile(s.params, c, device.shared_bytes) || tile_count(s) < device.multiprocessors / 4)
         return;
     constexpr double START = 3, TAP = 0.33, LEAST_TILE = 1.5; // microseconds
-    const double busy =
-        (double)ci_ceil_div(tile_count(s), device.multiprocessors) * fmax(s.sum.steps() * TAP, LEAST_TILE);
+    const double busy = (double)ci_ceil_div(tile_count(s), device.multiprocessors) *
+                        fmax(s.sum.steps() * (ci_product_is_quantized(&c) ? TAP / 2 : TAP), LEAST_TILE);
     ci_offer(step, START + fmax(busy, memory_time(step, 0.95)));
 }
 
 cinfer_status map_image(CUtensorMap *map, const ci_product &c, ci_pixels tensor, int channels, int width, int height,
                         int box_w, int box_h) {
-    const int box[4] = {64, box_w, box_h, 1};
+    const int box[4] = {ROW_BYTES / (int)ci_dtype_size(ci_product_input_type(&c)), box_w, box_h, 1};
     const ci_map_source image =
-        image_source(ci_pixels_data(tensor), c.head->precision, tensor.pitch, channels, width, height, c.batch);
+        image_source(ci_pixels_data(tensor), ci_arithmetic_of(c.head), tensor.pitch, channels, width, height, c.batch);
     return tensor.node ? ci_map_boxes(map, &image, box, ROW_BYTES) : CINFER_OK;
 }
 
@@ -243,13 +270,15 @@ cinfer_status prepare(ci_step *step) {
     CI_TRY(map_image(&p.input, c, c.input, c.in_channels, c.in_w, c.in_h, p.box_w.value, p.box_h));
     CI_TRY(map_image(&p.residual, c, c.residual, c.out_channels, c.out_w, c.out_h, p.tile_w, p.tile_h));
     CI_TRY(map_image(&p.output, c, c.output, c.out_channels, c.out_w, c.out_h, p.tile_w, p.tile_h));
-    return p.operands.prepare(step, sum, 64, false, &p.shift);
+    CI_TRY(ci_product_scaling(step, &c, &p.scaling));
+    return p.operands.prepare(step, sum, 64, ci_product_is_quantized(&c) ? CI_TWO_IN_ROWS : CI_TWO_ADJACENT, &p.shift);
 }
 
 cinfer_status run(ci_step *step) {
     const Params &p = ((State *)step->state)->params;
     const ci_launch_shape shape = {p.schedule.persistent_grid(step), THREADS, shared_bytes(p, p.operands.steps)};
-    return with_16_bits(step->node->tensor.dtype, [&]<class T>() { return launch(step, convolve<T>, shape, p); });
+    return with_type<half, bfloat, q8, qu8, e4m3>(step->node->inputs[0]->tensor.dtype,
+                                                  [&]<class T>() { return launch(step, convolve<T>, shape, p); });
 }
 
 } // namespace

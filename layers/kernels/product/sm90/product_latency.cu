@@ -26,8 +26,11 @@ struct Barriers {
     uint64_t inbox_full;
 };
 
-// How many blocks of a tile's kernel must fit in a multiprocessor's registers.
-constexpr int blocks_by_registers(int tile_bytes) { return tile_bytes > 16384 ? 1 : tile_bytes > 8192 ? 2 : 4; }
+// How many blocks of a tile's kernel must fit in a multiprocessor's registers. In 8 bits it keeps scales too.
+constexpr int blocks_by_registers(int element_bytes, int tile) {
+    const int tile_bytes = (element_bytes == 2 ? 2 : 4) * tile;
+    return tile_bytes > 16384 ? 1 : tile_bytes > 8192 ? 2 : 4;
+}
 
 #if CI_HOPPER
 // One block's work. blockIdx is (part of the sum, column, row). A warpgroup takes 64 pixels, and one more warp loads.
@@ -37,10 +40,13 @@ constexpr int blocks_by_registers(int tile_bytes) { return tile_bytes > 16384 ? 
 // then through a lane's eight adjacent channels, then through the groups of 32.
 template <class T, int BM, int BN, Kind KIND>
 struct Block {
+    using Result = typename Element<T>::Result;
+    using Sum = typename Element<T>::Sum;
+    static constexpr bool QUANTIZED = Element<T>::QUANTIZED;
     static constexpr int WARPS = BM / 16, STAGE_BYTES = (BM + BN) * ROW_BYTES;
-    static constexpr int WIDTH = KIND == SPLIT ? 4 : Element<T>::LANES, UNITS = WARPS * BN / 2 / WIDTH;
+    static constexpr int WIDTH = KIND == SPLIT ? 4 : Element<Result>::LANES, UNITS = WARPS * BN / 2 / WIDTH;
     static constexpr int FINISHED = KIND == SPLIT ? BN / 16 : UNITS / WARPS; // by one warp, at most
-    using Piece = Vector<uint32_t, WIDTH * sizeof(T) / 4>;
+    static constexpr int WORDS = WIDTH * sizeof(Result) / 4; // of a unit; half as many if the output has 8 bits
 
     const Params &p;
     const int warp, lane = threadIdx.x % 32, rank = blockIdx.x, splits = KIND == SPLIT ? p.splits.value : 1;
@@ -101,8 +107,25 @@ struct Block {
     struct Results {
         uint32_t offsets[FINISHED], residual_offsets[FINISHED]; // an offset of ~0 is outside the output
         float values[FINISHED * WIDTH];                         // they start from the shift
-        Piece residuals[FINISHED];
+        float scales[QUANTIZED ? FINISHED * WIDTH : 1];
+        uint32_t residuals[FINISHED][WORDS];
+
+        __device__ __forceinline__ void add(int i, float sum) { values[i] += QUANTIZED ? sum * scales[i] : sum; }
     };
+
+    // Calls `use` with the words in one unit of the output.
+    template <class Use>
+    __device__ __forceinline__ void with_words(Use use) const {
+        if constexpr (QUANTIZED)
+            if (p.output.scaling.output != CI_F16)
+                return use.template operator()<WORDS / 2>();
+        use.template operator()<WORDS>();
+    }
+
+    template <int N>
+    static __device__ Vector<uint32_t, N> &piece_at(const void *tensor, uint32_t offset) {
+        return *(Vector<uint32_t, N> *)((const Vector<char, 4 * N / WIDTH> *)tensor + offset);
+    }
 
     __device__ __forceinline__ void locate(Results &r) const {
 #pragma unroll
@@ -115,18 +138,29 @@ struct Block {
             r.residual_offsets[i] = pixel * (int)p.output.residual_pitch + channel;
             pin(r.offsets[i]);
 #pragma unroll
-            for (int j = 0; j < WIDTH; j++)
-                r.values[i * WIDTH + j] =
-                    ((const Vector<float, 4> *)(p.output.shift + (unit < UNITS ? channel : 0)))[j / 4].at[j % 4];
+            for (int j = 0; j < WIDTH; j++) {
+                const auto own_of = [&](const float *all) {
+                    return ((const Vector<float, 4> *)(all + (unit < UNITS ? channel : 0)))[j / 4].at[j % 4];
+                };
+                r.values[i * WIDTH + j] = own_of(p.output.shift);
+                if constexpr (QUANTIZED)
+                    r.scales[i * WIDTH + j] = own_of(p.output.scaling.scales);
+            }
         }
     }
 
     __device__ __forceinline__ void load_residuals(Results &r) const {
+        with_words([&]<int N>() {
 #pragma unroll
-        for (int i = 0; i < FINISHED; i++)
-            r.residuals[i] = KIND != NORMED && p.output.residual && r.offsets[i] != ~0u
-                                 ? *(const Piece *)((const T *)p.output.residual + r.residual_offsets[i])
-                                 : Piece{};
+            for (int i = 0; i < FINISHED; i++) {
+                const auto piece = KIND != NORMED && p.output.residual && r.offsets[i] != ~0u
+                                       ? piece_at<N>(p.output.residual, r.residual_offsets[i])
+                                       : Vector<uint32_t, N>{};
+#pragma unroll
+                for (int j = 0; j < WORDS; j++)
+                    r.residuals[i][j] = j < N ? piece.at[j % N] : 0;
+            }
+        });
     }
 
     // Where each of a warp's units of a split sum goes: an address and a barrier in the block that finishes it.
@@ -146,7 +180,7 @@ struct Block {
     }
 
     // `factors` scale the lane's two rows, for a norm.
-    __device__ __forceinline__ void multiply(float (&sums)[BN / 2], float (&factors)[2]) const {
+    __device__ __forceinline__ void multiply(Sum (&sums)[BN / 2], float (&factors)[2]) const {
         Moments moments;
         Ring ring = new_ring();
         clear_sums(sums);
@@ -169,7 +203,7 @@ struct Block {
     }
 
     // A block stays until its whole inbox has come, and none reads another's memory, so no closing barrier is needed.
-    __device__ __forceinline__ void send(const float (&sums)[BN / 2], const Targets &to) const {
+    __device__ __forceinline__ void send(const Sum (&sums)[BN / 2], const Targets &to) const {
 #pragma unroll
         for (int j = 0; j < BN / 8; j++)
             send_to_block(
@@ -190,29 +224,33 @@ struct Block {
                 const auto part = from < splits ? inbox[(from * p.inbox_units + i * WARPS) * 32] : Vector<float, 4>{};
 #pragma unroll
                 for (int j = 0; j < 4; j++)
-                    r.values[4 * i + j] += part.at[j];
+                    r.add(4 * i + j, part.at[j]);
             }
         }
     }
 
     __device__ __forceinline__ void store(Results &r) const {
-        constexpr int WORDS = sizeof(Piece) / 4;
-        uint32_t words[FINISHED * WORDS];
-        const auto residual = [&](uint32_t *to) {
+        with_words([&]<int N>() {
+            uint32_t words[FINISHED * N];
+            const auto residual = [&](uint32_t *to) {
 #pragma unroll
-            for (int i = 0; i < FINISHED * WORDS; i++)
-                to[i] = r.residuals[i / WORDS].at[i % WORDS];
-        };
-        finish_sums<T>(p.output.activation, KIND == NORMED ? CI_NO_RESIDUAL : p.output.residual_place, r.values,
-                       residual, words);
+                for (int i = 0; i < FINISHED * N; i++)
+                    to[i] = r.residuals[i / N][i % N];
+            };
+            const ci_residual_place place = KIND == NORMED ? CI_NO_RESIDUAL : p.output.residual_place;
+            if constexpr (N < WORDS)
+                finish_in_8_bits(p.output.scaling, p.output.activation, place, r.values, residual, words);
+            else
+                finish_sums<Result>(p.output.activation, place, r.values, residual, words);
 #pragma unroll
-        for (int i = 0; i < FINISHED; i++) {
-            Piece piece;
-            for (int j = 0; j < WORDS; j++)
-                piece.at[j] = words[i * WORDS + j];
-            if (r.offsets[i] != ~0u)
-                *(Piece *)((T *)p.output.data + r.offsets[i]) = piece;
-        }
+            for (int i = 0; i < FINISHED; i++) {
+                Vector<uint32_t, N> piece;
+                for (int j = 0; j < N; j++)
+                    piece.at[j] = words[i * N + j];
+                if (r.offsets[i] != ~0u)
+                    piece_at<N>(p.output.data, r.offsets[i]) = piece;
+            }
+        });
     }
 
     __device__ __forceinline__ void compute() const {
@@ -230,7 +268,8 @@ struct Block {
         if (KIND == SPLIT)
             aim(targets);
 
-        float sums[BN / 2], factors[2];
+        Sum sums[BN / 2];
+        float factors[2];
         multiply(sums, factors);
         if constexpr (KIND == SPLIT) {
             send(sums, targets);
@@ -238,7 +277,7 @@ struct Block {
         } else {
 #pragma unroll
             for (int i = 0; i < FINISHED * WIDTH; i++)
-                results.values[i] += sums[sum_index(i / WIDTH, i % WIDTH)] * factors[i / WIDTH % 2];
+                results.add(i, (float)sums[sum_index(i / WIDTH, i % WIDTH)] * factors[i / WIDTH % 2]);
         }
         store(results);
     }
@@ -247,7 +286,7 @@ struct Block {
 
 template <class T, int BM, int BN, Kind KIND>
 __global__ __launch_bounds__(2 * BM + 32,
-                             blocks_by_registers(sizeof(T) * BM * BN)) void multiply(const __grid_constant__ Params p) {
+                             blocks_by_registers(sizeof(T), BM *BN)) void multiply(const __grid_constant__ Params p) {
 #if CI_HOPPER
     const Block<T, BM, BN, KIND> block = {p, (int)__shfl_sync(~0u, threadIdx.x / 32, 0)};
     if (p.eager)
@@ -272,7 +311,7 @@ constexpr struct Tile {
     int m, n;
 
     constexpr bool serves(int element_bytes, Kind kind) const {
-        return element_bytes == 2 || (kind != NORMED && m * n <= 8192);
+        return element_bytes == 2 || (kind != NORMED && m * n <= 8192 && (element_bytes == 4 || m == 64));
     }
 } TILES[] = {{64, 32}, {64, 64}, {64, 128}, {128, 64}, {128, 128}, {64, 96}};
 
@@ -315,7 +354,7 @@ double estimate(ci_step *step, const Sum &sum, const Variant &v) {
     const Layout l(step, sum, v);
     const Tile &tile = TILES[v.tile];
     const ci_device &device = step->context->device;
-    const int bytes = (int)ci_dtype_size(step->node->tensor.dtype);
+    const int bytes = (int)ci_dtype_size(ci_product_weight_type(&sum.main));
     const double blocks = (double)l.shape.grid.x * l.shape.grid.y * l.shape.grid.z;
     if (!tile.serves(bytes, kind_of(sum, v)) || v.splits > (sum.main.norm ? 1 : sum.steps()) ||
         l.stages < ci_min(l.steps, 3) || blocks > 3 * device.multiprocessors ||
@@ -323,8 +362,8 @@ double estimate(ci_step *step, const Sum &sum, const Variant &v) {
         (tile.n > 32 && tile.n >= 2 * sum.main.out_channels) || (tile.m > 64 && ci_product_pixels(&sum.main) <= 64))
         return INFINITY;
     const int64_t resident = ci_min((device.shared_bytes + 1024) / (l.shape.shared_bytes + 1024),
-                                    blocks_by_registers(bytes * tile.m * tile.n));
-    double *work = describe_tile(step, sum.main, tile.m, tile.n, device.rates.flops[step->node->precision]);
+                                    blocks_by_registers(bytes, tile.m * tile.n));
+    double *work = describe_tile(step, sum.main, tile.m, tile.n, device.rates.flops[ci_arithmetic_of(step->node)]);
     work[CI_WORK_BLOCKS] = blocks / (device.multiprocessors * (v.splits <= 2  ? 1
                                                                : resident > 1 ? CLUSTERED
                                                                               : CLUSTERED_ALONE));
@@ -382,7 +421,8 @@ cinfer_status prepare(ci_step *step) {
                 1.f / s.sum.main.in_channels,
                 s.sum.main.norm ? ci_layer_norm_task_of(s.sum.main.norm).eps : 0,
                 s.params.eager};
-    return s.params.operands.prepare(step, s.sum, TILES[s.variant.tile].m, true, &s.params.output.shift);
+    CI_TRY(ci_product_scaling(step, &s.sum.main, &s.params.output.scaling));
+    return s.params.operands.prepare(step, s.sum, TILES[s.variant.tile].m, CI_EIGHT_ADJACENT, &s.params.output.shift);
 }
 
 template <class T, int I>

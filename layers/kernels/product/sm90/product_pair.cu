@@ -15,7 +15,7 @@ struct Params {
     Schedule schedule;
     Divisor tile_slots;        // slots of results in a consumer's tile
     int inputs, stages, slots; // ring sizes: steps of the first sum's pixels, both sums' weights for a slot, slots
-    int stage_bytes;
+    int stage_bytes, chunks;
     Output quarter; // if it has data, it takes the middle's even rows and columns, and the slots store none
 };
 
@@ -26,23 +26,25 @@ struct State {
 
 #if CI_HOPPER
 // Where a lane stores its part of this pixel, or null if that lies on an odd row or column.
-CI_DEVICE uint16_t *place_in_quarter(const Params &p, int pixel) {
+template <class T>
+CI_DEVICE T *place_in_quarter(const Params &p, int pixel) {
     uint32_t rest = pixel;
     const uint32_t x = p.first.out_w.take_remainder(rest), y = p.first.out_h.take_remainder(rest);
-    const int channel = threadIdx.x % 2 * 8 + threadIdx.x % 4 / 2 * 4;
-    return pixel < p.quarter.pixels && (x | y) % 2 == 0 ? (uint16_t *)p.quarter.data + pixel * p.quarter.pitch + channel
+    const int channel = (threadIdx.x % 2 * 16 + threadIdx.x % 4 / 2 * 8) / sizeof(T);
+    return pixel < p.quarter.pixels && (x | y) % 2 == 0 ? (T *)p.quarter.data + pixel * p.quarter.pitch + channel
                                                         : nullptr;
 }
 
 // Neighbouring lanes trade halves, so that each store fills whole sectors.
-CI_DEVICE void store_quarter(uint16_t *const (&places)[2], int channel, const uint32_t (&packed)[16]) {
+template <class T>
+CI_DEVICE void store_quarter(T *const (&places)[2], int channel, const uint32_t (&packed)[16]) {
     const bool odd = threadIdx.x % 2;
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
+    for (int i = 0; i < 4 * (int)sizeof(T); i++) {
         const uint32_t low = packed[i / 2 * 4 + i % 2], high = packed[i / 2 * 4 + i % 2 + 2];
         const uint32_t other = __shfl_xor_sync(~0u, odd ? low : high, 1);
         if (places[i % 2])
-            __stcg((uint2 *)(places[i % 2] + channel + i / 2 * 16),
+            __stcg((uint2 *)(places[i % 2] + channel + i / 2 * 32 / sizeof(T)),
                    odd ? make_uint2(other, high) : make_uint2(low, other));
     }
 }
@@ -62,7 +64,8 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
     const int consumer = warp < 4 ? warp - 1 : warp / 4 - 1; // the one that this warp is, or serves
     Barriers &barriers = shared_as<Barriers>();
     const uint32_t inputs = shared_address(&barriers) + BARRIER_BYTES, stages = inputs + p.inputs * INPUT_BYTES;
-    const int steps = p.first.steps, chunks = p.second.steps;
+    constexpr int STEP_CHUNKS = Element<T>::STEP_CHANNELS / 64, CHUNK_PARTS = 4 / STEP_CHUNKS; // of 32 bytes
+    const int steps = p.first.steps, chunks = p.chunks;
     const int turns = (p.schedule.tiles - blockIdx.x + gridDim.x - 1) / gridDim.x;
     const auto first_pixel = [&](int turn) { return p.schedule.tile(blockIdx.x + turn * gridDim.x) * BM; };
     Slots slots(barriers.slots, stages + p.stages * p.stage_bytes, p.slots, consumer);
@@ -92,7 +95,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                                    full = first.acquire(steps * SLOT_BYTES);
                     for (int step = 0; step < steps; step++)
                         load_bytes(stage + step * SLOT_BYTES, p.first.weights_at(step, 64 * chunk), SLOT_BYTES, full);
-                    load_bytes(stage + steps * SLOT_BYTES, p.second.weights_at(chunk, 0), BN * ROW_BYTES,
+                    load_bytes(stage + steps * SLOT_BYTES, p.second.weights_at(chunk / STEP_CHUNKS, 0), BN * ROW_BYTES,
                                second.acquire(BN * ROW_BYTES));
                 }
         } else if ((warp == 1 || warp == 2) && elected()) {
@@ -105,14 +108,14 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
         }
     } else {
         grow_registers<232>();
-        float middle[32], last[BN / 2];
+        typename Element<T>::Sum middle[32], last[BN / 2];
         clear_sums(middle);
         clear_sums(last);
         uint32_t packed[16];
         for (int turn = 0; turn < turns; turn++) {
             const Ring first_input = input;
             const int pixel = first_pixel(turn) + (warp - 4) * 16 + lane / 4;
-            uint16_t *const places[] = {place_in_quarter(p, pixel), place_in_quarter(p, pixel + 8)};
+            T *const places[] = {place_in_quarter<T>(p, pixel), place_in_quarter<T>(p, pixel + 8)};
             for (int chunk = 0; chunk < chunks; chunk++, first.next(), second.next()) {
                 // 64 channels of the first product.
                 const uint32_t stage = stages + first.index * p.stage_bytes;
@@ -129,14 +132,17 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                 first.release(first.index);
                 if (chunk == chunks - 1 && lane < steps)
                     barrier_arrive(input.empty((first_input.index + lane) % p.inputs));
-                slots.finish<T>(p.middle, 64 * chunk, middle, packed);
+                if constexpr (Element<T>::QUANTIZED)
+                    slots.finish_8_bits(p.middle, 64 * chunk, middle, packed);
+                else
+                    slots.finish<T>(p.middle, 64 * chunk, middle, packed);
 
-                // They are one step of the second.
-                const uint64_t b = swizzled_operand(stage + steps * SLOT_BYTES);
+                // They are one step of the second, or in 8 bits half of one.
+                const uint64_t b = swizzled_operand(stage + steps * SLOT_BYTES) + chunk % STEP_CHUNKS * 4;
                 second.await();
                 wgmma_fence();
 #pragma unroll
-                for (int k = 0; k < 4; k++)
+                for (int k = 0; k < CHUNK_PARTS; k++)
                     wgmma<T>(last, {packed[4 * k], packed[4 * k + 1], packed[4 * k + 2], packed[4 * k + 3]}, b + 2 * k,
                              chunk | k);
                 wgmma_commit();
@@ -158,14 +164,18 @@ int width_of(const State &s) {
     return s.second.main.out_channels <= 64 ? 64 : s.second.main.out_channels <= 128 ? 128 : 256;
 }
 
+int chunk_count(const State &s) { return s.first.main.out_channels / 64; }
+
 int64_t tile_count(const State &s) { return ci_ceil_div(ci_product_pixels(&s.first.main), BM); }
 
 double estimate(const ci_step *step, const State &s) {
     constexpr double START = 3, CHUNK = 0.3, STEP = 0.14, SLOT = 0.25; // microseconds
     const double waves = (double)ci_ceil_div(tile_count(s), step->context->device.multiprocessors);
-    const double per_chunk = CHUNK + (s.first.steps() + width_of(s) / 64) * STEP;
-    const double busy = waves * (s.second.steps() * per_chunk + width_of(s) / 64 * SLOT);
-    const double unwritten = step->partly_written ? 1.5 * ci_shape_count(&step->partly_written->tensor.shape) : 0;
+    const double bytes = (double)ci_dtype_size(ci_product_input_type(&s.first.main));
+    const double per_chunk = CHUNK + (s.first.steps() + width_of(s) / 128.0 * bytes) * STEP;
+    const double busy = waves * (chunk_count(s) * per_chunk + width_of(s) / 64 * SLOT);
+    const double unwritten =
+        step->partly_written ? 0.75 * bytes * ci_shape_count(&step->partly_written->tensor.shape) : 0;
     const double memory = memory_time(step, 0.93) * (1 - unwritten / ci_step_bytes(step));
     return START + fmax(busy, memory) + 0.1 * fmin(busy, memory);
 }
@@ -208,9 +218,10 @@ void offer_readers(ci_step *step, State &s) {
     const int covered = step->node_count;
     for (int i = 0; s.first.steps() <= MOST_STAGES && i < first.output.node->reader_count; i++) {
         if (s.second.match(step, first.output.node->readers[i]) && ci_product_is_pointwise(&second) &&
-            !second.residual.node && second.in_channels == first.out_channels &&
-            second.input.pitch == first.output.pitch && second.out_channels <= 256 &&
-            ci_node_is(second.head, first.head->type->name) && ci_step_writes(step, first.output.node))
+            ci_product_input_type(&second) == ci_product_input_type(&first) && !second.residual.node &&
+            second.in_channels == first.out_channels && second.input.pitch == first.output.pitch &&
+            second.out_channels <= 256 && ci_node_is(second.head, first.head->type->name) &&
+            ci_step_writes(step, first.output.node))
             offer_rings(step, s);
         step->node_count = covered;
     }
@@ -230,19 +241,18 @@ cinfer_status prepare(ci_step *step) {
     State &s = *(State *)step->state;
     Params &p = s.params;
     p.schedule = Schedule::of(step, tile_count(s));
-    p.tile_slots = Divisor::of(s.second.steps() + width_of(s) / 64);
+    p.chunks = chunk_count(s);
+    p.tile_slots = Divisor::of(p.chunks + width_of(s) / 64);
     p.quarter = step->partly_written ? Output::of(s.first.main) : Output{};
-    CI_TRY(p.middle.prepare(s.first.main));
-    CI_TRY(p.last.prepare(s.second.main));
-    CI_TRY(p.first.prepare(step, s.first, BM, false, &p.middle.shift));
-    return p.second.prepare(step, s.second, BM, false, &p.last.shift);
+    CI_TRY(p.middle.prepare(step, s.first, p.first, BM));
+    return p.last.prepare(step, s.second, p.second, BM);
 }
 
 cinfer_status run(ci_step *step) {
     const State &s = *(State *)step->state;
     const ci_launch_shape shape = {s.params.schedule.persistent_grid(step), PERSISTENT_THREADS,
                                    step->context->device.shared_bytes};
-    return with_16_bits(step->node->tensor.dtype, [&]<class T>() {
+    return with_type<half, bfloat, q8, qu8, e4m3>(ci_product_input_type(&s.first.main), [&]<class T>() {
         const auto kernel = width_of(s) == 64    ? multiply<T, 64>
                             : width_of(s) == 128 ? multiply<T, 128>
                                                  : multiply<T, 256>;

@@ -27,8 +27,7 @@ struct Barriers {
 template <class T, int BM, int BN, bool PROLOGUE>
 __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_constant__ Params p) {
 #if CI_HOPPER
-    constexpr int SLOT_CHANNELS = Element<T>::STEP_CHANNELS, MI = BM / 64, NI = BN / SLOT_CHANNELS,
-                  STAGE_BYTES = (BM + BN) * ROW_BYTES;
+    constexpr int MI = BM / 64, NI = BN / SLOT_CHANNELS<T>, STAGE_BYTES = (BM + BN) * ROW_BYTES;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     const int consumer = warp < 4 ? warp - 1 : warp / 4 - 1; // the one that this warp is, or serves
     Barriers &barriers = shared_as<Barriers>();
@@ -75,13 +74,13 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
             // Store: one consumer's slots.
             slots.serve((p.schedule.tiles - first_turn + turn_step - 1) / turn_step * MI * NI, [&](int i) {
                 const int2 at = corner(first_turn + i / (MI * NI) * turn_step);
-                return Place{&p.output, at.x + i % NI * SLOT_CHANNELS, at.y + i / NI % MI * 64,
+                return Place{&p.output, at.x + i % NI * SLOT_CHANNELS<T>, at.y + i / NI % MI * 64,
                              (i + 1) % (MI * NI) == 0};
             });
         }
     } else {
         grow_registers<232>();
-        float sums[MI][BN / 2];
+        typename Element<T>::Sum sums[MI][BN / 2];
         clear_sums(sums);
         for (int turn = first_turn, done = 0; turn < p.schedule.tiles; turn += turn_step, done++) {
             // A lane asks for the spreads of a few of its warp's rows, long before they are needed.
@@ -130,7 +129,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                 uint32_t words[16];
 #pragma unroll
                 for (int j = 0; j < NI; j++)
-                    slots.finish<T>(p.output, at.x + SLOT_CHANNELS * j, sums[i] + SLOT_CHANNELS / 2 * j, words,
+                    slots.finish<T>(p.output, at.x + SLOT_CHANNELS<T> * j, sums[i] + SLOT_CHANNELS<T> / 2 * j, words,
                                     factors[0], factors[1]);
             }
         }
@@ -141,6 +140,13 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
 constexpr struct Tile { int m, n; } TILES[] = {{128, 64}, {256, 64}, {64, 128}, {128, 128}, {192, 128}, {128, 192}};
 
 constexpr bool takes_prologue(const Tile &tile) { return tile.m == 128 && tile.n <= 128; }
+
+// Each type of 8 bits has fewer tiles, which saves on the build.
+constexpr bool serves(const Tile &tile, ci_dtype input) {
+    return input == CI_E4M3                    ? tile.m == 128 || tile.m == 192
+           : input == CI_Q8 || input == CI_QU8 ? tile.m > 64 && tile.n <= 128
+                                               : true;
+}
 
 struct State {
     Params params;
@@ -158,15 +164,16 @@ void offer_tiles(ci_step *step, State &s) {
     for (s.tile = 0; s.tile < CI_COUNT(TILES); s.tile++) {
         const Tile &tile = TILES[s.tile];
         const int64_t tiles = tile_count(c, tile), columns = ci_round_up(c.out_channels, tile.n);
-        if ((s.params.prologue.norm && !takes_prologue(tile)) || tiles < device.multiprocessors / 4 ||
-            tiles > CI_MAX_PIXELS / 8 || 3 * columns > 4 * ci_round_up(c.out_channels, 64))
+        if (!serves(tile, ci_product_input_type(&c)) || (s.params.prologue.norm && !takes_prologue(tile)) ||
+            tiles < device.multiprocessors / 4 || tiles > CI_MAX_PIXELS / 8 ||
+            3 * columns > 4 * ci_round_up(c.out_channels, 64))
             continue;
         // Short sums want their memory for slots, long ones for stages.
         for (int slots : {s.sum.steps() > 8 ? 1 : 6, 2, 4}) {
             const int room = device.shared_bytes - BARRIER_BYTES - 2 * slots * SLOT_BYTES;
             s.params.slots = slots;
             s.params.stages = (int)ci_min(room / ((tile.m + tile.n) * ROW_BYTES), MOST_STAGES);
-            double *work = describe_tile(step, c, tile.m, tile.n, device.rates.flops[c.head->precision]);
+            double *work = describe_tile(step, c, tile.m, tile.n, device.rates.flops[ci_arithmetic_of(c.head)]);
             work[CI_WORK_BLOCKS] = (double)tiles / device.multiprocessors;
             work[CI_WORK_STEPS] = s.sum.steps(), work[CI_WORK_STAGES] = s.params.stages;
             work[CI_WORK_LOADS] *= s.params.prologue.norm ? 1.3 : 1;
@@ -197,8 +204,7 @@ cinfer_status prepare(ci_step *step) {
     s.params.columns = Divisor::of(ci_ceil_div(s.sum.main.out_channels, tile.n));
     s.params.spreads = spreads_of(step, s.sum.main), s.params.last_pixel = (int)ci_product_pixels(&s.sum.main) - 1;
     CI_TRY(s.params.prologue.prepare(step));
-    CI_TRY(s.params.output.prepare(s.sum.main));
-    return s.params.operands.prepare(step, s.sum, tile.m, false, &s.params.output.shift);
+    return s.params.output.prepare(step, s.sum, s.params.operands, tile.m);
 }
 
 cinfer_status run(ci_step *step) {
@@ -211,8 +217,11 @@ cinfer_status run(ci_step *step) {
         return with_index<CI_COUNT(TILES)>(s.tile, [&]<int I>() {
             constexpr int M = TILES[I].m, N = TILES[I].n;
             constexpr bool MAY = Element<T>::PAIRED && takes_prologue(TILES[I]);
-            return launch(step, s.params.prologue.norm ? multiply<T, M, N, MAY> : multiply<T, M, N, false>, shape,
-                          s.params);
+            if constexpr (serves(TILES[I], DTYPE_OF<T>))
+                return launch(step, s.params.prologue.norm ? multiply<T, M, N, MAY> : multiply<T, M, N, false>, shape,
+                              s.params);
+            else
+                return CINFER_ERROR_UNSUPPORTED; // never offered
         });
     });
 }

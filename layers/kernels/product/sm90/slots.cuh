@@ -1,6 +1,6 @@
 // How the persistent Hopper kernels finish their sums. Each consumer warpgroup has a ring of slots in shared memory,
-// each 64 pixels by 128 bytes, and a thread that serves it. That thread fills a slot with the residual, the consumer
-// turns it into results in place, and the thread stores it. So the consumer never waits for global memory.
+// each 64 pixels by 128 bytes (64 in 8 bits), and a thread that serves it. That thread fills a slot with the residual,
+// the consumer turns it into results in place, and the thread stores it. So the consumer never waits for global memory.
 #pragma once
 
 #include "kernels/parts/schedule.cuh"
@@ -15,19 +15,31 @@ struct MappedOutput {
     const float *shift;
     ci_activation activation;
     ci_residual_place residual_place;
+    int residual_bytes; // in a slot
+    ci_scaling scaling;
 
-    cinfer_status prepare(const ci_product &p) {
-        const ci_precision exact = p.head->precision == CI_TF32 ? CI_FP32 : p.head->precision;
+    // Also prepares the operands, whose filters must lie so that a lane's sums make whole words.
+    cinfer_status prepare(ci_step *step, const Sum &sum, Operands &operands, int rows) {
+        const ci_product &p = sum.main;
+        const bool narrow = ci_product_writes_8_bits(&p);
+        const ci_precision exact = narrow ? CI_INT8 : p.head->precision == CI_TF32 ? CI_FP32 : p.head->precision;
+        const int row_bytes = narrow ? ROW_BYTES / 2 : ROW_BYTES;
         const auto map = [&](CUtensorMap *to, ci_pixels pixels) {
             return map_pixels(to, ci_pixels_data(pixels), exact, pixels.pitch, ci_product_pixels(&p), p.out_channels,
-                              64);
+                              64, row_bytes);
         };
         activation = p.activation;
         residual_place = p.residual_place;
+        residual_bytes = residual_place ? 64 * row_bytes : 0;
         CI_TRY(map(&residual, p.residual));
-        return map(&output, p.output);
+        CI_TRY(map(&output, p.output));
+        CI_TRY(ci_product_scaling(step, &p, &scaling));
+        return operands.prepare(step, sum, rows, narrow ? CI_FOUR_ADJACENT : CI_TWO_ADJACENT, &shift);
     }
 };
+
+template <class T>
+constexpr int SLOT_CHANNELS = Element<typename Element<T>::Result>::STEP_CHANNELS;
 
 #if CI_HOPPER
 struct Place {
@@ -57,7 +69,7 @@ struct Slots {
             for (; filled < min(drained + ring.size, total); filled++, filling.next()) {
                 const Place at = place_of(filled);
                 const uint32_t full = ring.full(filling.index);
-                barrier_expect(full, at.to->residual_place ? SLOT_BYTES : 0);
+                barrier_expect(full, at.to->residual_bytes);
                 if (at.to->residual_place)
                     load_box(memory + filling.index * SLOT_BYTES, at.to->residual, full, at.channel, at.pixel);
                 // With few slots the residual is asked for late, so it had better be in L2 by then.
@@ -83,25 +95,80 @@ struct Slots {
     }
 
     // Finishes a slot's channels from `channel` on, whose sums start at `sums`. The results also come back in `words`:
-    // in 16 bits, four registers for each 16 channels, as wgmma takes its first operand. The last two scale the lane's
-    // rows.
+    // in 8 or 16 bits, four registers for each 32 bytes, as wgmma takes its first operand. The last two scale the
+    // lane's rows.
     template <class T>
-    __device__ __forceinline__ void finish(const MappedOutput &to, int channel, float *sums, uint32_t (&words)[16],
-                                           float upper = 1, float lower = 1) {
-        constexpr int N = Element<T>::STEP_CHANNELS / 2;
-        const int lane = threadIdx.x % 32;
-        float(&values)[N] = *(float(*)[N])sums; // in place, for want of registers
+    __device__ __forceinline__ void finish(const MappedOutput &to, int channel, typename Element<T>::Sum *sums,
+                                           uint32_t (&words)[16], float upper = 1, float lower = 1) {
+        constexpr int N = SLOT_CHANNELS<T> / 2;
+        if constexpr (Element<T>::QUANTIZED) {
+            if (to.scaling.output != CI_F16)
+                return finish_8_bits(to, channel, sums, words);
+            float values[N];
+            scale<2>(to, channel, sums, values);
+            exchange<half>(
+                words, [&](auto load) { finish_sums<half>(to.activation, to.residual_place, values, load, words); });
+            retire<2>(sums, values);
+        } else {
+            float(&values)[N] = *(float(*)[N])sums; // in place, for want of registers
 #pragma unroll
-        for (int i = 0; i < N; i += 4) {
-            const float2 shift = __ldg((const float2 *)(to.shift + channel + 2 * i) + lane % 4);
-            values[i] = values[i] * upper + shift.x, values[i + 1] = values[i + 1] * upper + shift.y;
-            values[i + 2] = values[i + 2] * lower + shift.x, values[i + 3] = values[i + 3] * lower + shift.y;
+            for (int i = 0; i < N; i += 4) {
+                const float2 shift = __ldg((const float2 *)(to.shift + channel + 2 * i) + threadIdx.x % 4);
+                values[i] = values[i] * upper + shift.x, values[i + 1] = values[i + 1] * upper + shift.y;
+                values[i + 2] = values[i + 2] * lower + shift.x, values[i + 3] = values[i + 3] * lower + shift.y;
+            }
+            exchange<T>(words,
+                        [&](auto load) { finish_sums<T>(to.activation, to.residual_place, values, load, words); });
         }
-        const uint32_t rows = memory + ring.index * SLOT_BYTES + threadIdx.x % 128 / 32 * 16 * ROW_BYTES;
+    }
+
+    template <class Sum>
+    __device__ __forceinline__ void finish_8_bits(const MappedOutput &to, int channel, Sum *sums,
+                                                  uint32_t (&words)[16]) {
+        float values[32];
+        scale<4>(to, channel, sums, values);
+        exchange<q8>(words, [&](auto load) {
+            finish_in_8_bits(to.scaling, to.activation, to.residual_place, values, load, words);
+        });
+        retire<4>(sums, values);
+    }
+
+  private:
+    // A lane's values go by words of ADJACENT channels, in its two rows by turns. This finds value i among the sums.
+    template <int ADJACENT>
+    static __device__ constexpr int sum_index(int i) {
+        return ADJACENT == 2 ? i : i / 8 * 8 + i % 4 / 2 * 4 + i / 4 % 2 * 2 + i % 2;
+    }
+
+    template <int ADJACENT, class Sum>
+    static __device__ __forceinline__ void scale(const MappedOutput &to, int channel, const Sum *sums,
+                                                 float (&values)[32]) {
+#pragma unroll
+        for (int first = 0; first < 32; first += 2 * ADJACENT) {
+            const int own = channel + 2 * first + threadIdx.x % 4 * ADJACENT;
+            const auto scales = load_constants<ADJACENT>(to.scaling.scales + own),
+                       shifts = load_constants<ADJACENT>(to.shift + own);
+#pragma unroll
+            for (int i = first; i < first + 2 * ADJACENT; i++)
+                values[i] = fmaf((float)sums[sum_index<ADJACENT>(i)], scales.at[i % ADJACENT], shifts.at[i % ADJACENT]);
+        }
+    }
+
+    // The next wgmma seems to read the sums. Given the values' bits, they need no registers of their own meanwhile.
+    template <int ADJACENT, class Sum>
+    static __device__ __forceinline__ void retire(Sum *sums, const float (&values)[32]) {
+#pragma unroll
+        for (int i = 0; i < 32; i++)
+            sums[sum_index<ADJACENT>(i)] = bits_as<Sum>(values[i]);
+    }
+
+    // Waits for a slot, has `compute` fill `words`, with a way to load the residual, and hands the slot on.
+    template <class T, class Compute>
+    __device__ __forceinline__ void exchange(uint32_t (&words)[16], Compute compute) {
+        constexpr int WARP_BYTES = 16 * (Element<T>::QUANTIZED ? ROW_BYTES / 2 : ROW_BYTES);
+        const uint32_t rows = memory + ring.index * SLOT_BYTES + threadIdx.x % 128 / 32 * WARP_BYTES;
         ring.await();
-        finish_sums<T>(
-            to.activation, to.residual_place, values, [&](uint32_t(&residual)[16]) { move<T, false>(rows, residual); },
-            words);
+        compute([&](uint32_t *residual) { move<T, false>(rows, residual); });
         move<T, true>(rows, words);
         async_fence();
         __syncwarp();
@@ -109,16 +176,17 @@ struct Slots {
         ring.next();
     }
 
-  private:
     // Moves a warp's 16 rows between a slot and registers in the order of the sums, 32 bytes of each row at a time.
     template <class T, bool STORE>
-    static __device__ __forceinline__ void move(uint32_t rows, uint32_t (&words)[16]) {
+    static __device__ __forceinline__ void move(uint32_t rows, uint32_t *words) {
         const int lane = threadIdx.x % 32;
 #pragma unroll
-        for (int j = 0; j < 4; j++) {
+        for (int j = 0; j < (Element<T>::QUANTIZED ? 2 : 4); j++) {
             uint32_t(&four)[4] = *(uint32_t(*)[4])(words + 4 * j);
-            if constexpr (Element<T>::PAIRED) {
-                const uint32_t address = rows + ci_swizzled(lane % 16, 2 * j + lane / 16);
+            if constexpr (sizeof(T) <= 2) {
+                const int row = lane % 16, piece = 2 * j + lane / 16;
+                const uint32_t address =
+                    rows + (Element<T>::QUANTIZED ? ci_half_swizzled(row, piece) : ci_swizzled(row, piece));
                 STORE ? store_matrices(address, four) : load_matrices(four, address);
             } else {
 #pragma unroll

@@ -10,8 +10,8 @@
 namespace emulator {
 void wait_for_stores(int pending, Site site);
 // `a_registers` may be null, for the descriptor `a`.
-void start_wgmma(ci_precision type, float *d, int n, const uint32_t *a_registers, uint64_t a, uint64_t b,
-                 bool b_transposed, bool add, Site site);
+void start_wgmma(Types types, void *d, int n, const uint32_t *a_registers, uint64_t a, uint64_t b, bool b_transposed,
+                 bool add, Site site);
 void wait_for_wgmma(int pending, Site site);
 } // namespace emulator
 
@@ -59,11 +59,11 @@ template <int PENDING>
 void wgmma_wait(Site site = {}) {
     emulator::wait_for_wgmma(PENDING, site);
 }
-template <class T, int SUMS>
-void wgmma(float (&d)[SUMS], uint64_t a, uint64_t b, int add, Site site = {}) {
-    emulator::start_wgmma(PRECISION_OF<T>, d, 2 * SUMS, nullptr, a, b, false, add, site);
+template <class T, bool SWAPPED = false, class Sum, int SUMS>
+void wgmma(Sum (&d)[SUMS], uint64_t a, uint64_t b, int add, Site site = {}) {
+    emulator::start_wgmma(emulator::TYPES_OF<T, SWAPPED>, d, 2 * SUMS, nullptr, a, b, false, add, site);
 }
-template <class T, bool B_TRANSPOSED = false, int SUMS>
-void wgmma(float (&d)[SUMS], const uint32_t (&a)[4], uint64_t b, int add, Site site = {}) {
-    emulator::start_wgmma(PRECISION_OF<T>, d, 2 * SUMS, a, 0, b, B_TRANSPOSED, add, site);
+template <class T, bool B_TRANSPOSED = false, class Sum, int SUMS>
+void wgmma(Sum (&d)[SUMS], const uint32_t (&a)[4], uint64_t b, int add, Site site = {}) {
+    emulator::start_wgmma(emulator::TYPES_OF<T>, d, 2 * SUMS, a, 0, b, B_TRANSPOSED, add, site);
 }

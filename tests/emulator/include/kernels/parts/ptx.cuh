@@ -6,7 +6,15 @@
 namespace emulator {
 void wait_for_copies(int pending, Site site);
 char *shared_bytes(uint32_t address, uint32_t bytes, uint32_t alignment);
-void mma(ci_precision type, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site);
+// Of a product's two operands. CI_F32 stands for tf32.
+struct Types {
+    ci_dtype a, b;
+};
+template <class T, bool SWAPPED = false>
+constexpr Types TYPES_OF = !std::is_same_v<T, qu8> ? Types{DTYPE_OF<T>, DTYPE_OF<T>}
+                           : SWAPPED               ? Types{CI_Q8, CI_QU8}
+                                                   : Types{CI_QU8, CI_Q8};
+void mma(Types types, void *c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site);
 } // namespace emulator
 
 char *shared_memory();
@@ -50,9 +58,9 @@ inline uint32_t unpack_e4m3(uint32_t pair) {
     return pair;
 }
 
-template <class T>
-void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site = {}) {
-    emulator::mma(PRECISION_OF<T>, c, a, b0, b1, site);
+template <class T, class Sum>
+void mma(Sum (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site = {}) {
+    emulator::mma(emulator::TYPES_OF<T>, c, a, b0, b1, site);
 }
 template <class T>
 void mma_k8(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b, Site site = {}) {
