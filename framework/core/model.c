@@ -22,6 +22,9 @@ int ci_model_find_layer(const cinfer_model *model, const char *name) {
     for (int i = 0; i < model->layer_count; i++)
         if (!strcmp(model->layers[i].name, name))
             return i;
+    for (int i = 0; i < model->output_count; i++)
+        if (!strcmp(model->outputs[i].name, name))
+            return model->outputs[i].layer;
     return -1;
 }
 

@@ -78,7 +78,7 @@ struct cinfer_model {
 
 /* Takes a reference, which cinfer_model_free gives back. */
 cinfer_model *ci_model_retain(const cinfer_model *model);
-/* -1 or NULL if there is none. */
+/* -1 or NULL if there is none. An output's name also finds its layer. */
 int ci_model_find_layer(const cinfer_model *model, const char *name);
 const ci_weight *ci_model_find_weight(const cinfer_model *model, const char *name);
 /* Orders weights by name, for qsort. */

@@ -193,7 +193,7 @@ def test_a_branch_on_values_is_refused(path):
     [
         ({"labels": ["a", "b", "c", "d"]}, "4 labels, but the model has 3 classes"),
         ({"example": None}, "needs an example"),
-        ({"example": X.byte()}, "not uint8"),
+        ({"example": X.short()}, "not int16"),
         ({"example": X[:, :2]}, r"can't trace the module for \[3, 2, 16, 16\]"),
         ({"task": "classification"}, "must be one of classify, detect, segment"),
         ({"image": {"resise": 16}}, r'out/model\.json: .*"resise"'),

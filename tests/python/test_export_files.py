@@ -119,15 +119,17 @@ def test_a_crop_after_normalising_must_not_pad(photo):
     np.testing.assert_allclose(cinfer.load("m.json", "cpu")(photo)[0], transform(Image.open(photo)), atol=1e-5)
 
 
-def test_a_processor_that_fits_and_pads_is_refused_plainly(capsys):
+def test_a_processor_that_fits_and_pads(photo):
     size = {"max_height": 32, "max_width": 32}
     small = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     transformers.YolosForObjectDetection(transformers.YolosConfig(image_size=[32, 32], **small)).save_pretrained(
         "tuned"
     )
-    transformers.DetrImageProcessor(size=size, pad_size={"height": 32, "width": 32}).save_pretrained("tuned")
-    assert cli.main(["hf:./tuned", "m.json"]) == 1
-    assert "give the recipe with --resize" in capsys.readouterr().err
+    processor = transformers.DetrImageProcessorPil(size=size, pad_size={"height": 32, "width": 32})
+    processor.save_pretrained("tuned")
+    assert cli.main(["hf:./tuned", "m.json"]) == 0
+    got = cinfer.load("m.json", "cpu", outputs=["image"])(photo)
+    np.testing.assert_allclose(got, processor(Image.open(photo))["pixel_values"], atol=1e-5)
 
 
 # ---------------------------------------------------------------- checkpoints

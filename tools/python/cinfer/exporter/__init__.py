@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,11 +14,11 @@ import cinfer
 from .check import self_check
 from .errors import ExportError, SizeNeeded
 from .formulas import Speller, spell_out
-from .graph import Graph
+from .graph import Array, Graph
 from .opening import Fixed, derive, notices
 from .precision import widen
 from .results import Labels, confirm_task, read_labels
-from .samples import image_input
+from .samples import Sized, has_formulas, image_input, with_layout, with_levels
 from .sizes import mapped
 from .tracing import FrontEnd, name_layers
 from .writer import layer_entries, write_export
@@ -26,6 +26,7 @@ from .writer import layer_entries, write_export
 __all__ = ["ExportError", "export"]
 
 _log = logging.getLogger("cinfer")
+_WHOLE_TYPES = ("bool", "uint8", "int32", "int64")
 
 
 def export(
@@ -48,7 +49,8 @@ def export(
     example:   a typical input, or a tuple of them. The first may be an image's path, which goes through the recipe.
                ONNX needs none unless sizes other than the batch are open.
     image:     the first input's pre-processing recipe, as in the model file.
-    transform: a torchvision or timm transform to read the recipe from. Keys in `image` override it.
+    transform: a torchvision or timm transform, or a Transformers processor, to read the recipe from. Keys in `image`
+               override it.
     labels:    the class names: a list, a mapping between indices and names, or a text file with one a line.
     task:      "classify", "detect" or "segment", for the first output. Labels alone mean "classify".
     decoding:  more keys for that output, such as {"scores": "sigmoid"} or {"threshold": 0.4}.
@@ -74,7 +76,8 @@ def export(
 
     def attempt(source: FrontEnd, fixed: Fixed) -> None:
         graph = derive(source, fixed)
-        if image:
+        recipe = _fitting(image, graph, source.examples[0])
+        if recipe is not None:
             graph.inputs[0].name = "image" if len(graph.inputs) == 1 else graph.inputs[0].name
         name_layers(graph)
         formulas = spell_out(graph)
@@ -86,10 +89,10 @@ def export(
             "weights": path.with_suffix(".safetensors").name,
             "precision": precision or "fp16",
             **({} if metadata is None else {"metadata": metadata}),
-            "inputs": _input_entries(graph, image),
+            "inputs": _input_entries(graph, source.examples, recipe),
             **formulas,
             "layers": layers,
-            "outputs": [{"layer": layer.name} for layer in graph.outputs],
+            "outputs": _output_entries(graph, source.output_names),
         }
         document["outputs"][0].update({key: value for key, value in result.items() if value is not None})
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -103,10 +106,12 @@ def export(
                 raise ExportError(str(error).replace(str(draft), str(path))) from None
             confirm_task(draft, document, source.examples, labels)
             _publish(draft, path)
-        for notice in filter(None, (*notices(graph, source, fixed), *widened)):
+        stretched = has_formulas(image) and not has_formulas(recipe) and "each image is stretched to that size"
+        for notice in filter(None, (*notices(graph, source, fixed), stretched, *widened)):
             _log.warning("%s: %s", path, notice)
 
     source, fixed = _front_end(model, _arrays(example), image, check), Fixed()
+    image = with_layout(image, source.examples[0].shape)
     while True:
         try:
             return attempt(source, fixed)
@@ -123,14 +128,18 @@ def _arrays(example: Any) -> list[Any]:
     given = [] if example is None else example if isinstance(example, tuple | list) else [example]
     arrays: list[Any] = [Path(x) for x in given[:1] if isinstance(x, str | os.PathLike)]
     for x in given[len(arrays) :]:
+        if isinstance(x, Sized):
+            arrays.append(x)
+            continue
         if hasattr(x, "detach"):
             x = (x.float() if x.is_floating_point() else x).detach().cpu().numpy()
-        if not isinstance(x, np.ndarray) or x.dtype.kind != "f":
+        if not isinstance(x, np.ndarray) or (x.dtype.kind != "f" and x.dtype.name not in _WHOLE_TYPES):
             kind = getattr(x, "dtype", type(x).__name__)
-            raise ExportError(f"an example must be a floating-point tensor or array, not {kind}")
+            allowed = ", ".join(_WHOLE_TYPES)
+            raise ExportError(f"an example must be a tensor or an array of floats or of {allowed}, not {kind}")
         if not x.size:
             raise ExportError(f"an example is an empty tensor, of shape {list(x.shape)}")
-        arrays.append(x.astype(np.float32))
+        arrays.append(x.astype(np.float32) if x.dtype.kind == "f" else x)
     return arrays
 
 
@@ -150,13 +159,48 @@ def _front_end(model: Any, examples: list[Any], image: Mapping[str, Any] | None,
     if not examples:
         raise ExportError("a module needs an example input")
     first = image_input(examples[0], image) if isinstance(examples[0], Path) else examples[0]
-    return TorchFrontEnd(model, [first, *examples[1:]])
+    if len(examples) == 1 and _is_whole_model(model):
+        from .huggingface import encoder_of
+
+        model = encoder_of(model, "image" if first.ndim == 4 else "text") or model
+    source = TorchFrontEnd(model, [first, *examples[1:]])
+    if (with_layout(image, first.shape) or {}).get("layout") == "nhwc" and first.ndim == 4:
+        source.size_names[0][1:] = [*source.size_names[0][2:], None]
+    return source
 
 
-def _input_entries(graph: Graph, image: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+def _is_whole_model(module: Any) -> bool:
+    """Is it one of Transformers' that hold several encoders, and no head?"""
+    config = getattr(module, "config", None)
+    return hasattr(config, "vision_config") and "For" not in type(module).__name__
+
+
+def _fitting(recipe: Mapping[str, Any] | None, graph: Graph, example: Array) -> Mapping[str, Any] | None:
+    """The recipe to write. An empty one only decodes, and one can keep an image's aspect only if the model lets it."""
+    if recipe is None or not recipe and (example.ndim != 4 or example.shape[1] not in (1, 3)):
+        return None
+    recipe = with_levels(recipe, example.dtype)
+    sides = list(graph.inputs[0].shape[1:3] if recipe.get("layout") == "nhwc" else graph.inputs[0].shape[2:])
+    if has_formulas(recipe) and "pad" not in recipe and all(isinstance(side, int) for side in sides):
+        return {**recipe, "resize": sides}
+    return recipe
+
+
+def _input_entries(graph: Graph, examples: Sequence[Array], image: Mapping[str, Any] | None) -> list[dict[str, Any]]:
     entries = [{"name": layer.name, "shape": mapped(Speller().text, list(layer.shape))} for layer in graph.inputs]
-    if image:
+    for entry, example in zip(entries, examples, strict=True):
+        if example.dtype.kind != "f":
+            entry["dtype"] = example.dtype.name
+    if image is not None:
         entries[0]["image"] = dict(image)
+    return entries
+
+
+def _output_entries(graph: Graph, names: Sequence[str]) -> list[dict[str, Any]]:
+    entries = [{"layer": layer.name} for layer in graph.outputs]
+    for entry, name in zip(entries, names, strict=False):
+        if name and name != entry["layer"] and names.count(name) == 1 and len(names) == len(entries):
+            entry["name"] = name
     return entries
 
 

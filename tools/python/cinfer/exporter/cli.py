@@ -13,7 +13,9 @@ import cinfer
 
 from . import export
 from .errors import ExportError
-from .samples import example_input, image_input, recipe_size
+from .graph import Array
+from .samples import Sized, example_input, image_input, recipe_size
+from .shapes import Shape
 
 _log = logging.getLogger("cinfer")
 _EXAMPLES = """examples:
@@ -55,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     add("source", metavar="SOURCE", help="timm:NAME, torchvision:NAME, hf:OWNER/NAME, hf:./FOLDER or FILE.onnx")
     add("output", metavar="OUT.json", type=Path, help="the model file; the weights go beside it")
     add("--shape", type=_sizes, action="append", metavar="N,C,H,W", help="an input's shape, once for each input")
+    add("--side", choices=["image", "text"], help="of a model such as CLIP, which has both (default: image)")
     add("--example", type=Path, metavar="IMAGE", help="a typical image, for the check and the choice of precision")
     add(
         "--precision",
@@ -91,8 +94,9 @@ def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def _recipe(args: argparse.Namespace, published: dict[str, Any]) -> dict[str, Any]:
-    # A published crop belongs to the published resize.
-    dropped = ("resize", "cover", "crop", "crop_round") if args.letterbox or args.resize else ()
+    # A published crop or padding belongs to the published resize.
+    dropped = ["resize", "cover", "crop", "crop_round"] if args.letterbox or args.resize else []
+    dropped += ["pad"] if dropped or args.crop else []
     recipe = {key: value for key, value in published.items() if key not in dropped}
     recipe |= _given(args, "color", "resize", "crop", "filter", "antialias", "mean", "std")
     return recipe | ({"letterbox": {"size": args.letterbox}} if args.letterbox else {})
@@ -122,6 +126,14 @@ def _refuse_other_heads(path: str) -> None:
         raise ExportError(f"{path}: each of its boxes comes with {extras}, which --task detect can't read")
 
 
+def _image_example(args: argparse.Namespace, recipe: dict[str, Any], size: Shape | None, channels: int) -> Array:
+    if args.example:
+        return image_input(args.example, recipe, channels)
+    if not (size := size or recipe_size(recipe)):
+        raise ExportError(f"{args.source} doesn't say how large its input is: give --shape, --resize or --example")
+    return example_input((1, channels, *size), recipe)
+
+
 def _export(args: argparse.Namespace, library: str, name: str) -> None:
     _spare_sources(args, library, name)
     decoding = _given(args, "scores", "head", "units", "threshold", "iou")
@@ -129,26 +141,27 @@ def _export(args: argparse.Namespace, library: str, name: str) -> None:
     if not library:
         if args.task == "detect":
             _refuse_other_heads(name)
-        recipe = _recipe(args, {})
-        examples = [example_input(tuple(shape), None if i else recipe) for i, shape in enumerate(args.shape or [])]
+        recipe = _recipe(args, {}) or None
+        examples = [Sized(tuple(shape)) for shape in args.shape or []]
         examples[:1] = [args.example] if args.example else examples[:1]
         return export(name, args.output, examples, image=recipe, decoding=decoding, **options)
     from .sources import Request, load_source
 
     shape = tuple(args.shape[0]) if args.shape else ()
     own_recipe = bool(args.resize or args.letterbox)
-    request = Request(name, args.checkpoint, args.num_classes, shape[-2:] or None, own_recipe, args.check)
+    request = Request(name, args.checkpoint, args.num_classes, shape[-2:] or None, own_recipe, args.check, args.side)
     source = load_source(library, request)
-    recipe = _recipe(args, source.image)
-    if not (size := shape[-2:] or recipe_size(recipe)):
-        raise ExportError(f"{args.source} doesn't say how large its input is: give --shape or --resize")
-    example = example_input((1, source.channels, *size), recipe)
+    recipe, example = None, source.example
+    if source.image is not None:
+        recipe = _recipe(args, source.image)
+        example = _image_example(args, recipe, shape[-2:], source.channels)
+    elif args.example or _recipe(args, {}):
+        raise ExportError(f"the text side of {args.source} takes token ids, so flags for images don't apply")
     if (source.task, source.classes) == ("classify", 1) and not (args.task or args.labels or args.scores):
         source.task = source.labels = None
         _log.warning(
             "%s: its one output is left as a plain number; for a probability, give --scores sigmoid", args.output
         )
-    example = image_input(args.example, recipe, source.channels) if args.example else example
     if args.task in (None, source.task):
         decoding = source.decoding | decoding
     options = {"task": source.task, "labels": source.labels, "metadata": source.metadata or None} | options
@@ -176,6 +189,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error("--checkpoint doesn't apply to an ONNX file")
     if args.num_classes is not None and not args.checkpoint and not args.source.startswith("hf:"):
         parser.error("--num-classes needs --checkpoint: a new head would have random weights")
+    if args.side and not args.source.startswith("hf:"):
+        parser.error("--side applies only to a Transformers model")
     if named and args.shape and (len(args.shape) > 1 or not 2 <= len(args.shape[0]) <= 4):
         parser.error("--shape must be given once, as N,C,H,W or H,W")
     if args.output.suffix != ".json":

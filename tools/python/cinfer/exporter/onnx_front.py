@@ -22,7 +22,7 @@ from .graph import Array, Graph, Layer, Origin
 from .onnx_ops import FLOAT_TYPES, SIZE_INPUTS, NanTest, operation_for
 from .onnx_sizes import Numbers, elements_of
 from .ops import integers
-from .samples import example_input, image_input, recipe_size
+from .samples import example_for
 from .shapes import Shape, replaced
 from .sizes import Scope, hint, names_in
 from .tracing import BATCH, finish, settle
@@ -93,25 +93,20 @@ def _declared_shape(value: onnx.ValueInfoProto) -> list[int | None]:
     return [dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim]
 
 
-def _example(value: onnx.ValueInfoProto, given: Array | Path | None, recipe: Mapping[str, Any] | None) -> Array:
+def _example(value: onnx.ValueInfoProto, given: Any, recipe: Mapping[str, Any] | None) -> Array:
     declared = _declared_shape(value)
     shown = f'input "{value.name}" is [{", ".join(str(size or "?") for size in declared)}]'
     if value.type.tensor_type.elem_type not in FLOAT_TYPES:
         raise ExportError(f'input "{value.name}" must be a floating-point tensor')
-    if isinstance(given, Path):
-        batch, channels = (*declared, None, None)[:2]
-        given = image_input(given, recipe, channels).repeat(batch or 1, 0)
-    if given is not None:
-        fits = given.ndim == len(declared) and all(a in (None, b) for a, b in zip(declared, given.shape, strict=True))
-        if not fits and value.type.tensor_type.HasField("shape"):
-            raise ExportError(f"{shown}, but its example is {list(given.shape)}")
-        return given
-    size = recipe_size(recipe) if len(declared) == 4 else None
-    defaults = [1, 3, *size] if size else [1, *[0] * len(declared)]
-    shape = tuple(known or default for known, default in zip(declared, defaults, strict=False))
-    if 0 in shape or not value.type.tensor_type.HasField("shape"):
+    shaped, dtype = value.type.tensor_type.HasField("shape"), value.type.tensor_type.elem_type
+    if shaped or given is not None:
+        given = example_for(declared, helper.tensor_dtype_to_np_dtype(dtype), recipe, given)
+    if given is None:
         raise ExportError(f"{shown}: give an example or --shape, for the sizes that are open")
-    return example_input(shape, recipe)
+    fits = given.ndim == len(declared) and all(a in (None, b) for a, b in zip(declared, given.shape, strict=True))
+    if shaped and not fits:
+        raise ExportError(f"{shown}, but its example is {list(given.shape)}")
+    return given
 
 
 class OnnxFrontEnd:
@@ -132,6 +127,7 @@ class OnnxFrontEnd:
         ]
         self.half = any(values.dtype == np.float16 for values in self.constants.values())
         self.size_names = _size_names(self.inputs, self.examples)
+        self.output_names = [value.name for value in self.model.graph.output]
         self.by_rows = False  # the file takes a batch of 1, so each row of a larger one is a run of its own
 
     def with_open_batch(self) -> OnnxFrontEnd | None:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,17 @@ def _input_names(module: torch.nn.Module, count: int) -> list[str]:
     return (names + [f"input_{index}" for index in range(count)])[:count]
 
 
+def _output_names(returned: Any, name: str = "") -> list[str]:
+    """The keys that lead to each tensor. A place in a list counts only below a key."""
+    if isinstance(returned, Mapping) or hasattr(returned, "_asdict"):
+        items = (returned if isinstance(returned, Mapping) else returned._asdict()).items()
+    elif isinstance(returned, list | tuple):
+        items = [(index if name else "", item) for index, item in enumerate(returned)]
+    else:
+        return [name for x in tree_leaves(returned) if isinstance(x, torch.Tensor)]
+    return [found for key, item in items for found in _output_names(item, f"{name}.{key}" if name else str(key))]
+
+
 def _failure(error: Exception) -> str:
     """The message, and the last line outside PyTorch and the exporter that led to it."""
     ours = (Path(torch.__file__).parent, Path(__file__).parent)
@@ -91,6 +102,7 @@ class TorchFrontEnd:
     def __init__(self, module: torch.nn.Module, examples: list[Array]) -> None:
         self.module = _private_copy(module)
         self.examples, self.half, self.size_names = examples, False, _size_names(examples)
+        self.output_names: list[str] = []
         self._fixed: set[str] = set()
 
     def trace(self, scope: Scope, shapes: Sequence[Shape]) -> Graph:
@@ -123,6 +135,7 @@ class TorchFrontEnd:
                 raise ShapeError(f"the module can't work with a symbol: {_failure(error)}") from error
             shown = ", ".join(str(list(hint(shape))) for shape in shapes)
             raise ShapeError(f"can't trace the module for {shown}: {_failure(error)}") from error
+        self.output_names = _output_names(returned)
         return finish(graph, tracer.outputs(returned))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:

@@ -22,6 +22,7 @@ class FrontEnd(Protocol):
     examples: list[Array]
     half: bool  # the source itself computes in fp16
     size_names: list[list[str | None]]  # for each input and axis, the name of a size that may be open
+    output_names: list[str]  # the source's own, or empty strings; known after a trace
 
     def trace(self, scope: Scope, shapes: Sequence[Shape]) -> Graph:
         """Raises ShapeError if the source doesn't accept such inputs, or SizeNeeded."""

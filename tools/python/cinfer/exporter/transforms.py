@@ -1,4 +1,4 @@
-"""Reads a pre-processing recipe from a torchvision or timm transform, or from a Transformers image processor."""
+"""Reads a pre-processing recipe from a torchvision or timm transform, or a Transformers processor."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,7 +20,7 @@ _FILTERS = {
 }
 
 
-def _filter(mode: Any) -> str:
+def filter_name(mode: Any) -> str:
     key = getattr(mode, "value", mode)
     if key not in _FILTERS:
         raise ExportError(f"the resize filter {getattr(mode, 'name', mode)} is not nearest, bilinear or bicubic")
@@ -32,7 +32,7 @@ def _size(size: Any) -> int | list[int]:
     return sizes if len(sizes) == 2 else sizes[0]
 
 
-def _numbers(values: Any) -> float | list[float]:
+def plain_numbers(values: Any) -> float | list[float]:
     """Without the noise that float32 adds to 0.485. One number serves every channel."""
     numbers = [float(f"{value:.7g}") for value in np.ravel(values).tolist()]
     return numbers if len(numbers) > 1 else numbers[0]
@@ -66,11 +66,16 @@ def _only_covers(step: Any) -> bool:
 
 def overridden(recipe: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
     """The recipe with those keys, and without its own way to resize if they bring another."""
-    resizes = keys.keys() & {"resize", "cover", "letterbox"}
-    return {key: value for key, value in recipe.items() if not resizes or key not in ("resize", "cover")} | dict(keys)
+    dropped = ["resize", "cover"] if keys.keys() & {"resize", "cover", "letterbox"} else []
+    dropped += ["pad"] if dropped or "crop" in keys else []
+    return {key: value for key, value in recipe.items() if key not in dropped} | dict(keys)
 
 
 def read_transform(transform: Any) -> dict[str, Any]:
+    if hasattr(processor := getattr(transform, "image_processor", transform), "save_pretrained"):
+        from .processors import read_processor
+
+        return read_processor(processor)
     recipe: dict[str, Any] = {}
     tensor, white = False, 255.0  # what the steps so far have made of an image, and of a white pixel
     for step in _steps(transform):
@@ -79,11 +84,11 @@ def read_transform(transform: Any) -> dict[str, Any]:
             kind = f"your own {getattr(step, '__name__', kind)}"
         unsized = not recipe.keys() & {"resize", "cover", "crop"}
         if kind == "Resize" and unsized and step.max_size is None:
-            recipe.update(resize=_size(step.size), filter=_filter(step.interpolation))
+            recipe.update(resize=_size(step.size), filter=filter_name(step.interpolation))
             if tensor and (not step.antialias or recipe["filter"] == "nearest"):
                 recipe["antialias"] = False
         elif kind == "ResizeKeepRatio" and unsized and not tensor and _only_covers(step):
-            recipe.update(cover=list(step.size), filter=_filter(step.interpolation))
+            recipe.update(cover=list(step.size), filter=filter_name(step.interpolation))
         elif kind == "CenterCrop" and "crop" not in recipe:
             if np.any(recipe.get("mean", 0)) and _may_pad(recipe, step.size):
                 raise ExportError(
@@ -94,7 +99,9 @@ def read_transform(transform: Any) -> dict[str, Any]:
         elif kind == "Grayscale" and step.num_output_channels == 1 and "mean" not in recipe:
             recipe["color"] = "gray"
         elif kind == "Normalize" and "mean" not in recipe:
-            recipe.update(mean=_numbers(np.asarray(step.mean) / white), std=_numbers(np.asarray(step.std) / white))
+            recipe.update(
+                mean=plain_numbers(np.asarray(step.mean) / white), std=plain_numbers(np.asarray(step.std) / white)
+            )
         elif kind == "ToPILImage" and "mean" not in recipe:
             tensor, white = False, 255.0
         elif kind in _TO_UNIT_TENSOR + _TO_BYTE_TENSOR:
@@ -106,25 +113,4 @@ def read_transform(transform: Any) -> dict[str, Any]:
                 f"the transform's step {kind} has no equivalent in a recipe, at least with these settings or in this "
                 "place. A recipe is an optional Grayscale, Resize and CenterCrop, then ToTensor and Normalize"
             )
-    return {"mean": 0, "std": _numbers(1 / white)} | recipe
-
-
-def read_processor(processor: Any) -> dict[str, Any]:
-    """Reads the settings that most image processors share, and skips others: the caller must confirm the result."""
-    settings = processor.to_dict()
-    size = {key: value for key, value in dict(settings.get("size") or {}).items() if value}
-    recipe: dict[str, Any] = {"color": "bgr"} if settings.get("do_flip_channel_order") else {}
-    if settings.get("do_resize") and ("shortest_edge" in size or size.keys() >= {"height", "width"}):
-        side, crop_share = size.get("shortest_edge"), settings.get("crop_pct")
-        recipe.update(resize=side or [size["height"], size["width"]], filter=_filter(settings.get("resample", 2)))
-        if side and crop_share and "crop_size" not in settings:  # ConvNeXt's rule, which ResNet shares
-            recipe.update(
-                {"resize": int(side / crop_share), "crop": [side] * 2} if side < 384 else {"resize": [side] * 2}
-            )
-    if settings.get("do_center_crop") and (crop := dict(settings.get("crop_size") or {})).get("height"):
-        recipe["crop"] = [crop["height"], crop["width"]]
-    if "crop" in recipe:
-        recipe["crop_round"] = "floor"
-    white = 255 * (settings["rescale_factor"] if settings.get("do_rescale") else 1)
-    mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else (0, 1)
-    return recipe | {"mean": _numbers(np.divide(mean, white)), "std": _numbers(np.divide(std, white))}
+    return {"mean": 0, "std": plain_numbers(1 / white)} | recipe
