@@ -118,7 +118,7 @@ static cinfer_status sort_weights(ci_draft *draft) {
 /* ---------------------------------------------------------------- outputs */
 
 static cinfer_status parse_output(ci_draft *draft, const sorter *sort, const cJSON *object, ci_output *output) {
-    static const char *const tasks[] = {"", "classify", "detect", "segment", NULL};
+    static const char *const tasks[] = {"", "classify", "detect", "segment", "image", NULL};
     static const ci_attr task[] = {{"task", CI_ATTR_CHOICE, offsetof(ci_output, task), "", .choices = tasks}, {0}};
     cinfer_model *model = draft->model;
     const char *layer, *name;

@@ -65,7 +65,8 @@ typedef enum cinfer_task {
     CINFER_TASK_NONE = 0,
     CINFER_TASK_CLASSIFY = 1,
     CINFER_TASK_DETECT = 2,
-    CINFER_TASK_SEGMENT = 3
+    CINFER_TASK_SEGMENT = 3,
+    CINFER_TASK_IMAGE = 4 /* the output is a picture, and has no findings */
 } cinfer_task;
 
 cinfer_status cinfer_model_load(const char *path, cinfer_model **model);
@@ -226,8 +227,8 @@ const char *cinfer_image_format(const void *bytes, size_t size);
 /* A file's stored size, from its header alone. */
 cinfer_status cinfer_image_measure(const void *bytes, size_t size, int *width, int *height);
 
-/* The shape, [1, channels, height, width], that the model's recipe gives an image. With `image` NULL, the shape that
- * it gives a square one. */
+/* The shape that the model's recipe gives an image: [1, channels, height, width], or with the channels last if the
+ * input has them there. With `image` NULL, the shape that it gives a square one. */
 cinfer_status cinfer_model_image_shape(const cinfer_model *model, const cinfer_image *image, int64_t shape[4]);
 /* Applies the recipe on the net's device, and waits. `tensor` has that shape, with `count` for its first size. */
 cinfer_status cinfer_net_preprocess(cinfer_net *net, cinfer_image *const *images, int count,
@@ -249,13 +250,30 @@ void cinfer_results_free(cinfer_results *results);
 const cinfer_tensor *cinfer_results_output(const cinfer_results *results, int output);
 cinfer_task cinfer_results_task(const cinfer_results *results, int output);
 
+/* Some of an image's pixels, in COCO's run-length form: down each column from the left, the lengths of the runs that
+ * are outside and inside by turns. The first may be 0. */
+typedef struct cinfer_mask {
+    int width, height;
+    int run_count;
+    const uint32_t *runs;
+} cinfer_mask;
+
+/* Of `pixels`, which has a byte for each of the image's, row by row, sets those inside the mask to `value`. */
+void cinfer_mask_paint(const cinfer_mask *mask, uint8_t value, uint8_t *pixels);
+
 /* Only the library makes these, so later releases may add members at the end. */
 typedef struct cinfer_finding {
     int index;         /* of the class */
     const char *label; /* NULL if the output has no labels */
     double score;      /* for segment, the class's share of the pixels */
     float box[4];      /* detect: left, top, right and bottom, in the image's pixels */
-    int64_t pixels;    /* segment: how many of the image's pixels have this class */
+    int64_t pixels;    /* how many of the image's pixels its mask has */
+
+    /* Each is NULL unless the output gives it. Places are in the image's pixels. */
+    const cinfer_mask *mask; /* of the object, or for segment of the class */
+    const float *xywhr;      /* an oriented box's centre, width, height and clockwise angle; `box` encloses it */
+    const float *keypoints;  /* x, y and score of each */
+    int keypoint_count;
 } cinfer_finding;
 
 /* One image's top classes, its boxes, or the classes in its mask, by the output's task: the best first, and at most
@@ -264,11 +282,16 @@ cinfer_status cinfer_results_find(cinfer_results *results, int output, int row, 
                                   const cinfer_finding *const **findings, int *count);
 /* The size that boxes, masks and drawings refer to: the image's, once the recipe has turned it upright. */
 cinfer_status cinfer_results_size(const cinfer_results *results, int row, int *width, int *height);
-/* Fills in the class of each of those pixels, row by row, or -1 where the recipe cropped it away. */
+/* Fills in the class of each of those pixels, row by row: the segmenter's, or that of the best object whose mask has
+ * it. It is -1 where there is no such object, or the recipe cropped it away. */
 cinfer_status cinfer_results_mask(const cinfer_results *results, int output, int row, int32_t *classes);
 /* Fills in that many RGB pixels with `image`, the one of this row, under its findings. */
 cinfer_status cinfer_results_draw(const cinfer_results *results, int output, int row, const cinfer_image *image,
                                   uint8_t *rgb);
+/* An output as a picture at the image's scale, without the recipe's padding. Describes it in `picture`, as [height,
+ * width, channels] on the host, and then fills in `data` unless that is NULL. The task "image" gives uint8 grey, RGB or
+ * RGBA; one with masks, int32 as cinfer_results_mask; and one plane without a task, such as a depth map, float32. */
+cinfer_status cinfer_results_picture(const cinfer_results *results, int output, int row, cinfer_tensor *picture);
 
 /* ---------------------------------------------------------------- pipelines: many inputs, answered in order */
 

@@ -1,4 +1,6 @@
 /* The keys of an output that say how results come from its tensor. */
+#include "vision/decoding.h"
+
 #include "formats/json.h"
 #include "vision/recipe.h"
 
@@ -33,26 +35,56 @@ static ci_scores ending_of(const cinfer_model *model, const ci_layer *layer, int
 #define AT(member) offsetof(ci_decoding, member)
 #define SCORES_ATTR                                                                                                    \
     { "scores", CI_ATTR_CHOICE, AT(scores), "", .choices = CI_WORDS("softmax", "sigmoid", "none") }
+#define ENLARGE_ATTR(fallback, ...)                                                                                    \
+    { "enlarge", CI_ATTR_CHOICE, AT(enlarge), fallback, .choices = CI_WORDS("nearest", "bilinear", ##__VA_ARGS__) }
 
-static const ci_attr scores_attrs[] = {SCORES_ATTR, {0}};
+static const ci_attr plain_attrs[] = {SCORES_ATTR, ENLARGE_ATTR("\"bilinear\"", "bicubic"), {0}};
+
+static const ci_attr classify_attrs[] = {SCORES_ATTR, {0}};
 
 static const ci_attr detect_attrs[] = {
     SCORES_ATTR,
-    {"head", CI_ATTR_CHOICE, AT(head), "", .choices = CI_WORDS("auto", "yolo", "yolo_objectness", "detr")},
+    {"head", CI_ATTR_CHOICE, AT(head), "",
+     .choices = CI_WORDS("auto", "yolo", "yolo_objectness", "detr", "end_to_end")},
+    {"candidate_axis", CI_ATTR_INT, AT(candidate_axis), "", 1, 2},
     {"box", CI_ATTR_CHOICE, AT(box), "", .choices = CI_WORDS("cxcywh", "xyxy")},
     {"units", CI_ATTR_CHOICE, AT(units), "", .choices = CI_WORDS("pixels", "fraction")},
-    {"threshold", CI_ATTR_FLOAT, AT(threshold), "", 0, 1},
-    {"iou", CI_ATTR_FLOAT, AT(iou), "", 0, 1},
+    {"threshold", CI_ATTR_FLOAT, AT(threshold), "-1", 0, 1},
+    {"iou", CI_ATTR_FLOAT, AT(iou), "-1", 0, 1},
     {"max_boxes", CI_ATTR_INT, AT(max_boxes), "300", 1, 100000},
+    {"multi_label", CI_ATTR_BOOL, AT(multi_label), "false"},
+    {"masks", CI_ATTR_BOOL, AT(masks), "false"},
+    {"keypoints", CI_ATTR_INT, AT(keypoints), "", 1, 100000},
+    {"keypoint_scores", CI_ATTR_BOOL, AT(keypoint_scores), "true"},
+    {"angle", CI_ATTR_BOOL, AT(angle), "false"},
+    {0},
+};
+
+static const ci_attr segment_attrs[] = {
+    SCORES_ATTR,
+    ENLARGE_ATTR("\"nearest\""),
+    {"class_map", CI_ATTR_BOOL, AT(class_map), "false"},
+    {0},
+};
+
+static const ci_attr image_attrs[] = {
+    ENLARGE_ATTR("\"bilinear\"", "bicubic"),
+    {"color", CI_ATTR_CHOICE, AT(order), "", .choices = CI_WORDS("", "rgb", "bgr")},
+    {"mean", CI_ATTR_FLOATS, AT(mean), ""},
+    {"std", CI_ATTR_FLOATS, AT(std), ""},
     {0},
 };
 
 cinfer_status ci_decoding_parse(ci_pool *pool, const cJSON *object, const cinfer_model *model, ci_output *output) {
+    static const ci_attr *const attrs[] = {[CINFER_TASK_NONE] = plain_attrs,
+                                           [CINFER_TASK_CLASSIFY] = classify_attrs,
+                                           [CINFER_TASK_DETECT] = detect_attrs,
+                                           [CINFER_TASK_SEGMENT] = segment_attrs,
+                                           [CINFER_TASK_IMAGE] = image_attrs};
     ci_decoding *made = ci_pool_alloc(pool, 1, sizeof *made);
     if (!made)
         return ci_no_memory();
-    const ci_attr *attrs = output->task == CINFER_TASK_DETECT ? detect_attrs : scores_attrs;
-    CI_TRY(ci_attrs_parse(object, attrs, CI_WORDS("layer", "task", "labels", "name"), made));
+    CI_TRY(ci_attrs_parse(object, attrs[output->task], CI_WORDS("layer", "task", "labels", "name"), made));
     made->made_by = ending_of(model, &model->layers[output->layer], 1);
     if (!ci_json_get(object, "scores"))
         made->scores = made->made_by == CI_SCORES_NONE ? CI_SCORES_DEFAULT : CI_SCORES_NONE;
@@ -61,10 +93,10 @@ cinfer_status ci_decoding_parse(ci_pool *pool, const cJSON *object, const cinfer
     made->labels_in_file = cJSON_IsString(ci_json_get(object, "labels"));
     if (!ci_json_get(object, "units"))
         made->units = CI_UNITS_DEFAULT;
-    if (!ci_json_get(object, "threshold"))
-        made->threshold = -1;
-    if (!ci_json_get(object, "iou"))
-        made->iou = -1;
+    if (!ci_json_get(object, "box") && made->head == CI_HEAD_END_TO_END && !made->angle)
+        made->box = CI_BOX_XYXY;
+    if (made->angle && made->box == CI_BOX_XYXY)
+        return ci_fail(CINFER_ERROR_FORMAT, "a box with an \"angle\" must be \"cxcywh\"");
     output->decoding = made;
     return CINFER_OK;
 }

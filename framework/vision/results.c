@@ -6,7 +6,7 @@
 void cinfer_results_free(cinfer_results *results) {
     if (!results)
         return;
-    free(results->findings);
+    ci_findings_free(&results->findings);
     free((void *)results->pointers);
     cinfer_model_free(results->model);
     ci_pool_free(&results->pool);
@@ -41,9 +41,9 @@ cinfer_status cinfer_results_size(const cinfer_results *results, int row, int *w
 
 cinfer_status ci_row_of(const cinfer_results *results, int output, int row, ci_row *found) {
     CI_TRY(check_row(results, row));
-    if (cinfer_results_task(results, output) == CINFER_TASK_NONE)
-        return ci_fail(CINFER_ERROR_ARGUMENT, "output %d has no \"task\"", output);
-    const cinfer_tensor *tensor = &results->tensors[output];
+    const cinfer_tensor *tensor = cinfer_results_output(results, output);
+    if (!tensor)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "there is no output %d", output);
     if (tensor->rank < 1 || tensor->shape[0] != results->row_count)
         return ci_fail(CINFER_ERROR_FORMAT, "output %d needs a first axis of %d, with a row for each image", output,
                        results->row_count);
@@ -64,7 +64,22 @@ cinfer_status ci_row_of(const cinfer_results *results, int output, int row, ci_r
     return CINFER_OK;
 }
 
+cinfer_status ci_blame_output(const ci_row *row, cinfer_status status) {
+    const cinfer_model *model = row->results->model;
+    if (status != CINFER_OK && row->output)
+        ci_error_prefix("%s: output \"%s\"", model->source, model->layers[row->output->layer].name);
+    else if (status != CINFER_OK)
+        ci_error_prefix("%s: output %d", model->source, row->index);
+    return status;
+}
+
 /* ---------------------------------------------------------------- findings */
+
+void ci_findings_free(ci_findings *findings) {
+    free(findings->at);
+    ci_pool_free(&findings->pool);
+    *findings = (ci_findings){0};
+}
 
 cinfer_status ci_findings_add(ci_findings *findings, cinfer_finding finding) {
     if (findings->count == findings->room) {
@@ -120,16 +135,13 @@ cinfer_status ci_check_labels(const ci_row *row, int64_t classes) {
 
 cinfer_status ci_find(const ci_row *row, int limit, ci_findings *findings) {
     const ci_output *output = row->output;
-    cinfer_status status;
-    if (output->task == CINFER_TASK_CLASSIFY)
-        status = ci_classify(row, limit, findings);
-    else
-        status = output->task == CINFER_TASK_DETECT ? ci_detect(row, findings) : ci_segment(row, findings);
-    if (status != CINFER_OK) {
-        const cinfer_model *model = row->results->model;
-        ci_error_prefix("%s: output \"%s\"", model->source, model->layers[output->layer].name);
-        return status;
-    }
+    if (!output || output->task == CINFER_TASK_NONE)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "output %d has no \"task\"", row->index);
+    if (output->task == CINFER_TASK_IMAGE)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "output %d is a picture, and has no findings", row->index);
+    CI_TRY(ci_blame_output(row, output->task == CINFER_TASK_CLASSIFY ? ci_classify(row, limit, findings)
+                                : output->task == CINFER_TASK_DETECT ? ci_detect(row, limit, findings)
+                                                                     : ci_segment(row, findings)));
     if (limit && findings->count > limit)
         findings->count = limit;
     /* A one-channel mask has two classes, and may name only the second. */
@@ -149,19 +161,17 @@ cinfer_status cinfer_results_find(cinfer_results *results, int output, int row, 
     *count = 0;
     ci_row found;
     CI_TRY(ci_row_of(results, output, row, &found));
-    ci_findings list = {0};
-    const cinfer_status status = ci_find(&found, limit, &list);
-    free(results->findings);
-    results->findings = list.at;
-    CI_TRY(status);
+    ci_findings *list = &results->findings;
+    ci_findings_free(list);
+    CI_TRY(ci_find(&found, limit, list));
 
     free((void *)results->pointers);
-    results->pointers = (const cinfer_finding **)calloc((size_t)list.count + 1, sizeof(const cinfer_finding *));
+    results->pointers = (const cinfer_finding **)calloc((size_t)list->count + 1, sizeof(const cinfer_finding *));
     if (!results->pointers)
         return ci_no_memory();
-    for (int i = 0; i < list.count; i++)
-        results->pointers[i] = &list.at[i];
+    for (int i = 0; i < list->count; i++)
+        results->pointers[i] = &list->at[i];
     *findings = results->pointers;
-    *count = list.count;
+    *count = list->count;
     return CINFER_OK;
 }

@@ -2,7 +2,22 @@
 #pragma once
 
 #include "core/model.h"
+#include "vision/decoding.h"
 #include "vision/resample.h"
+
+CI_C_BEGIN
+
+/* A list that grows. A zeroed one is empty. */
+typedef struct {
+    cinfer_finding *at; /* from malloc */
+    int count, room;
+    ci_pool pool; /* of their masks, keypoints and angles */
+} ci_findings;
+
+cinfer_status ci_findings_add(ci_findings *findings, cinfer_finding finding);
+/* The best first; of equals, the lower class. */
+void ci_findings_sort(ci_findings *findings);
+void ci_findings_free(ci_findings *findings);
 
 struct cinfer_results {
     ci_pool pool;
@@ -13,7 +28,7 @@ struct cinfer_results {
     const ci_placement *placements; /* one a row */
 
     /* The latest list that was asked for. */
-    cinfer_finding *findings;
+    ci_findings findings;
     const cinfer_finding **pointers;
 };
 
@@ -32,42 +47,22 @@ typedef struct {
     const ci_placement *placement;
 } ci_row;
 
+/* The output need have no task, and `output` is NULL if the model doesn't list it. */
 cinfer_status ci_row_of(const cinfer_results *results, int output, int row, ci_row *found);
-
-/* A list that grows. */
-typedef struct {
-    cinfer_finding *at; /* from malloc */
-    int count, room;
-} ci_findings;
-
-cinfer_status ci_findings_add(ci_findings *findings, cinfer_finding finding);
-/* The best first; of equals, the lower class. */
-void ci_findings_sort(ci_findings *findings);
+/* Puts the model's and the output's names before the message of a failure. */
+cinfer_status ci_blame_output(const ci_row *row, cinfer_status status);
 
 /* Turns `count` values, `step` apart, into scores. Fails on NaN. */
 cinfer_status ci_score(ci_scores kind, const float *values, int64_t step, int64_t count, double *scores);
 /* Fails unless the output has no labels or this many. */
 cinfer_status ci_check_labels(const ci_row *row, int64_t classes);
 
-/* The row's findings by its task, with their labels. The caller frees findings->at whatever the result. */
+/* The row's findings by its task, with their labels. The caller frees them whatever the result. */
 cinfer_status ci_find(const ci_row *row, int limit, ci_findings *findings);
 
 /* The tasks. They leave the best first, and may go past `limit`. */
 cinfer_status ci_classify(const ci_row *row, int limit, ci_findings *findings);
-cinfer_status ci_detect(const ci_row *row, ci_findings *findings);
+cinfer_status ci_detect(const ci_row *row, int limit, ci_findings *findings);
 cinfer_status ci_segment(const ci_row *row, ci_findings *findings);
 
-/* A segment output's classes, and which of its cells each row and column of the image shows, or -1. */
-typedef struct {
-    int32_t *classes;
-    int class_count;
-    int64_t width;
-    int *cells[2];
-} ci_mask;
-
-cinfer_status ci_mask_of(const ci_row *row, ci_pool *pool, ci_mask *mask);
-
-static inline int32_t ci_mask_at(const ci_mask *mask, int y, int x) {
-    const int row = mask->cells[0][y], column = mask->cells[1][x];
-    return row < 0 || column < 0 ? -1 : mask->classes[row * mask->width + column];
-}
+CI_C_END

@@ -1,122 +1,162 @@
-/* Masks. Each cell of the output takes its best class, and each pixel of the image the cell under its centre. */
-#include "vision/results.h"
+/* The classes of an image's pixels. Each takes the best of the values that are enlarged to its place. */
+#include "vision/grid.h"
+#include "vision/mask.h"
 
-#include <math.h>
+#include <stdlib.h>
 
-/* By how many cells a grid of that height and width misses the input's proportions. Rounding explains less
- * than 1. */
-static double misfit(const ci_row *row, const int64_t size[2]) {
-    const double height = row->placement->axes[0].input, width = row->placement->axes[1].input;
-    return fabs((double)size[0] * width - (double)size[1] * height) / fmax(height, width);
-}
+enum { MOST_MAPPED_CLASSES = 1 << 16 };
 
-/* Finds the two axes that are the mask's height and width. The classes come before them, unless only the reverse fits.
- */
-static cinfer_status find_grid(const ci_row *row, const int64_t **size) {
-    enum { MOST_DISTORTION = 4 };
-    if (row->rank != 2 && row->rank != 3)
-        return ci_fail(CINFER_ERROR_FORMAT,
-                       "\"segment\" needs [batch, classes, height, width], not a tensor of rank %d", row->rank + 1);
-    const int64_t *shape = row->shape, *usual = *size = shape + row->rank - 2;
-    const int height = row->placement->axes[0].input, width = row->placement->axes[1].input;
-    const int labels = row->output->label_count;
-    if (height * (int64_t)width == 1 || (row->rank == 3 && labels == shape[0] && labels > 1))
-        return CINFER_OK;
-    const bool whole = shape[0] == height && shape[1] == width && (usual[0] != height || usual[1] != width);
-    if (row->rank == 3 && misfit(row, shape) < 1 && (whole || labels == shape[2] || misfit(row, usual) >= 1))
-        *size = shape;
-    const double distortion = (double)(*size)[0] * width / ((double)(*size)[1] * height);
-    if (misfit(row, *size) >= 1 && fmax(distortion, 1 / distortion) > MOST_DISTORTION)
-        return ci_fail(
-            CINFER_ERROR_FORMAT,
-            "\"segment\" needs [batch, classes, height, width], but a mask %lld high and %lld wide doesn't fit an "
-            "input %d high and %d wide",
-            (long long)usual[0], (long long)usual[1], height, width);
+typedef struct {
+    ci_grid grid;
+    const ci_blend *blends[2];
+    int class_count;
+    int first_class;  /* that of channel 0. A lone channel is class 1, against a background of even odds */
+    float floor;      /* what a value must exceed */
+    int32_t *classes; /* the best of each cell */
+
+    /* Two rows of cells, blended across for one column of pixels: the pixels between them share that work. */
+    float *blended[2];
+    int blended_rows[2];
+} segmenter;
+
+/* ---------------------------------------------------------------- cells */
+
+static cinfer_status read_class_map(const ci_row *row, segmenter *s) {
+    if (s->grid.channels != 1)
+        return ci_fail(CINFER_ERROR_FORMAT, "a \"class_map\" has one channel, not %d", s->grid.channels);
+    const int labels = row->output->label_count, most = labels ? (int)ci_max(labels, 2) : MOST_MAPPED_CLASSES;
+    for (int64_t i = 0; i < row->count; i++) {
+        const float value = row->values[i];
+        if (!(value >= 0 && value < (float)most && value == floorf(value)))
+            return ci_fail(CINFER_ERROR_FORMAT, "it has %g where a \"class_map\" has a class from 0 to %d", value,
+                           most - 1);
+        s->classes[i] = (int32_t)value;
+        s->class_count = (int)ci_max(s->class_count, s->classes[i] + 1);
+    }
     return CINFER_OK;
 }
 
-static cinfer_status classify_cells(const ci_row *row, ci_pool *pool, int64_t cells, bool classes_last, ci_mask *mask) {
+static cinfer_status classify_cells(const ci_row *row, ci_pool *pool, segmenter *s) {
+    const ci_grid *grid = &s->grid;
+    const int64_t cells = row->count / grid->channels;
+    const bool binary = grid->channels == 1;
+    s->first_class = binary;
+    s->class_count = grid->channels + binary;
+    s->floor = !binary ? -INFINITY : row->output->decoding->scores == CI_SCORES_NONE ? 0.5f : 0;
     float *best = ci_pool_alloc(pool, (size_t)cells, sizeof *best);
-    mask->classes = ci_pool_alloc(pool, (size_t)cells, sizeof *mask->classes);
-    if (!best || !mask->classes)
+    if (!best)
         return ci_no_memory();
-    /* A lone channel is class 1, against a background of even odds. */
-    const bool binary = row->count == cells;
-    const float even = row->output->decoding->scores == CI_SCORES_NONE ? 0.5f : 0;
-    mask->class_count = binary ? 2 : (int)(row->count / cells);
     for (int64_t i = 0; i < cells; i++)
-        best[i] = binary ? even : -INFINITY;
+        best[i] = s->floor;
 
     bool has_nan = false;
-    const float *values = row->values;
-    const int64_t cell_step = classes_last ? row->count / cells : 1;
-    for (int32_t c = binary ? 1 : 0; c < mask->class_count; c++, values += classes_last ? 1 : cells)
+    int32_t *classes = s->classes;
+    for (int channel = 0; channel < grid->channels; channel++) {
+        const float *values = grid->values + channel * grid->channel_step;
         for (int64_t i = 0; i < cells; i++) {
-            const float value = values[i * cell_step];
+            const float value = values[i * grid->step[1]];
             has_nan |= isnan(value);
-            mask->classes[i] = value > best[i] ? c : mask->classes[i];
+            classes[i] = value > best[i] ? channel + binary : classes[i];
             best[i] = value > best[i] ? value : best[i];
         }
+    }
     if (has_nan)
         return ci_fail(CINFER_ERROR_OVERFLOW, "its values are not finite");
-    return binary && row->output->label_count == 1 ? CINFER_OK : ci_check_labels(row, mask->class_count);
+    return binary && row->output->label_count == 1 ? CINFER_OK : ci_check_labels(row, s->class_count);
 }
 
-cinfer_status ci_mask_of(const ci_row *row, ci_pool *pool, ci_mask *mask) {
-    const int64_t *size;
-    CI_TRY(find_grid(row, &size));
-    mask->width = size[1];
-    for (int axis = 0; axis < 2; axis++) {
-        const ci_fit *fit = &row->placement->axes[axis];
-        mask->cells[axis] = ci_pool_alloc(pool, (size_t)fit->source, sizeof(int));
-        if (!mask->cells[axis])
-            return ci_no_memory();
-        for (int i = 0; i < fit->source; i++) {
-            const double cell =
-                ((i + 0.5) * fit->resized / fit->source - fit->offset) * (double)size[axis] / fit->input;
-            mask->cells[axis][i] = cell >= 0 && cell < (double)size[axis] ? (int)cell : -1;
+/* ---------------------------------------------------------------- pixels */
+
+static const float *blended_row(segmenter *s, int row, const ci_blend *across) {
+    float *values = s->blended[row % 2];
+    for (int channel = 0; s->blended_rows[row % 2] != row && channel < s->grid.channels; channel++)
+        values[channel] = ci_blend_across(&s->grid, channel, row, across);
+    s->blended_rows[row % 2] = row;
+    return values;
+}
+
+/* A class that is the best in each of the cells is the best in their blend. */
+static int32_t class_at(segmenter *s, const ci_blend *down, const ci_blend *across) {
+    if (!down->count || !across->count)
+        return -1;
+    const int top = down->cells[0], bottom = down->cells[down->count - 1];
+    const int left = across->cells[0], right = across->cells[across->count - 1];
+    const int32_t *above = s->classes + (int64_t)top * s->grid.size[1];
+    const int32_t *below = s->classes + (int64_t)bottom * s->grid.size[1];
+    if (above[left] == above[right] && above[left] == below[left] && above[left] == below[right])
+        return above[left];
+
+    const float *upper = blended_row(s, top, across), *lower = blended_row(s, bottom, across);
+    int32_t winner = 0;
+    float best = s->floor;
+    for (int channel = 0; channel < s->grid.channels; channel++) {
+        const float value =
+            down->count == 1 ? upper[channel] : down->weights[0] * upper[channel] + down->weights[1] * lower[channel];
+        if (value > best)
+            best = value, winner = s->first_class + channel;
+    }
+    return winner;
+}
+
+static cinfer_status trace_classes(segmenter *s, const int size[2], ci_runs *runs) {
+    for (int x = 0; x < size[1]; x++) {
+        const int64_t column = (int64_t)x * size[0];
+        s->blended_rows[0] = s->blended_rows[1] = -1;
+        int32_t running = -1;
+        for (int y = 0, since = 0; y <= size[0]; y++) {
+            const int32_t here = y < size[0] ? class_at(s, &s->blends[0][y], &s->blends[1][x]) : -1;
+            if (here == running)
+                continue;
+            if (running >= 0)
+                CI_TRY(ci_runs_add(&runs[running], column + since, column + y));
+            running = here, since = y;
         }
     }
-    return classify_cells(row, pool, size[0] * size[1], size == row->shape, mask);
+    return CINFER_OK;
 }
 
-static cinfer_status count_pixels(const ci_row *row, ci_pool *pool, ci_findings *findings) {
-    ci_mask mask;
-    CI_TRY(ci_mask_of(row, pool, &mask));
-    int64_t *pixels = ci_pool_alloc(pool, (size_t)mask.class_count + 1, sizeof *pixels); /* the first counts -1 */
-    if (!pixels)
-        return ci_no_memory();
-    const int height = row->placement->axes[0].source, width = row->placement->axes[1].source;
-    for (int y = 0; y < height; y++)
-        for (int x = 0; x < width; x++)
-            pixels[1 + ci_mask_at(&mask, y, x)]++;
-    for (int c = 0; c < mask.class_count; c++) {
-        const cinfer_finding found = {c, .score = (double)pixels[1 + c] / height / width, .pixels = pixels[1 + c]};
-        if (found.pixels)
+static cinfer_status list_classes(const ci_row *row, ci_runs *runs, int class_count, ci_findings *findings) {
+    const ci_fit *fits = row->placement->axes;
+    for (int c = 0; c < class_count; c++) {
+        const int64_t pixels = runs[c].pixels;
+        cinfer_finding found = {c, .score = (double)pixels / fits[0].source / fits[1].source, .pixels = pixels};
+        if (pixels) {
+            CI_TRY(ci_runs_finish(&runs[c], row->placement, &findings->pool, &found.mask));
             CI_TRY(ci_findings_add(findings, found));
+        }
     }
     ci_findings_sort(findings);
     return CINFER_OK;
 }
 
-cinfer_status ci_segment(const ci_row *row, ci_findings *findings) {
-    ci_pool pool = {0};
-    const cinfer_status status = count_pixels(row, &pool, findings);
-    ci_pool_free(&pool);
+static cinfer_status segment(const ci_row *row, ci_pool *pool, ci_findings *findings) {
+    const ci_decoding *rules = row->output->decoding;
+    const int size[2] = {row->placement->axes[0].source, row->placement->axes[1].source};
+    segmenter s = {0};
+    CI_TRY(ci_find_grid(row, &s.grid));
+    CI_TRY(ci_blends_of(row->placement, &s.grid, rules->class_map ? CI_ENLARGE_NEAREST : rules->enlarge, size, pool,
+                        s.blends));
+    s.classes = ci_pool_alloc(pool, (size_t)(row->count / s.grid.channels), sizeof *s.classes);
+    s.blended[0] = ci_pool_alloc(pool, 2 * (size_t)s.grid.channels, sizeof(float));
+    if (!s.classes || !s.blended[0])
+        return ci_no_memory();
+    s.blended[1] = s.blended[0] + s.grid.channels;
+    CI_TRY(rules->class_map ? read_class_map(row, &s) : classify_cells(row, pool, &s));
+
+    ci_runs *runs = ci_pool_alloc(pool, (size_t)s.class_count, sizeof *runs);
+    if (!runs)
+        return ci_no_memory();
+    cinfer_status status = trace_classes(&s, size, runs);
+    if (status == CINFER_OK)
+        status = list_classes(row, runs, s.class_count, findings);
+    for (int c = 0; c < s.class_count; c++)
+        free(runs[c].at);
     return status;
 }
 
-cinfer_status cinfer_results_mask(const cinfer_results *results, int output, int row, int32_t *classes) {
-    ci_row found;
-    CI_TRY(ci_row_of(results, output, row, &found));
-    if (!classes || found.output->task != CINFER_TASK_SEGMENT)
-        return ci_fail(CINFER_ERROR_ARGUMENT, "the classes are null, or output %d's task is not \"segment\"", output);
+cinfer_status ci_segment(const ci_row *row, ci_findings *findings) {
     ci_pool pool = {0};
-    ci_mask mask;
-    const cinfer_status status = ci_mask_of(&found, &pool, &mask);
-    for (int y = 0; status == CINFER_OK && y < found.placement->axes[0].source; y++)
-        for (int x = 0; x < found.placement->axes[1].source; x++)
-            *classes++ = ci_mask_at(&mask, y, x);
+    const cinfer_status status = segment(row, &pool, findings);
     ci_pool_free(&pool);
     return status;
 }

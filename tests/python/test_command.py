@@ -41,7 +41,7 @@ def paint(path, color=(200, 100, 0), size=(6, 5)):
         ([LENET, "a.png", "--batch", "3x"], "--batch takes"),
         ([LENET, "a.png", "--batch", "1,2"], "a list of batch sizes"),
         ([LENET, "a.png", "--device", "tpu"], "tpu"),
-        ([LENET, "a.png", "--precision", "fp8"], "fp8"),
+        ([LENET, "a.png", "--precision", "fp4"], "fp4"),
         ([LENET, "a.png", "--backend", "conv1=mkl"], "mkl"),
         (["bench", LENET, "--save", "a.npy"], "infer bench does not take --save"),
     ],
@@ -348,7 +348,10 @@ def test_a_full_standard_output_is_an_error(photo, verb):
 @pytest.mark.parametrize(
     ("arguments", "listed", "message"),
     [
-        (["--save", "a.png", "b.png"], "", "named like an image"),
+        (["--save", "a.png", "b.png"], "", "looks like the first of the inputs"),
+        (["b.png", "--save", "a.png"], "", "which cinfer didn't write"),
+        (["a.png", "--save", "new.jpg"], "", "named like another kind of image"),
+        (["a.png", "--save", "new.png", "--draw", "new-2.png"], "", "the same file for different inputs"),
         (["a.png", "--save-input", "new.JPG"], "", "named like an image"),
         (["a.png", "--draw", "x.npy"], "", "named like a tensor"),
         (["a.png", "--draw", "./a.png"], "", "--draw would replace a.png"),

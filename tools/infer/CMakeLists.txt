@@ -5,6 +5,5 @@ file(GLOB command_sources CONFIGURE_DEPENDS *.c)
 add_executable(infer ${command_sources})
 set_target_properties(infer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_compile_definitions(infer PRIVATE _GNU_SOURCE)
-target_include_directories(infer SYSTEM PRIVATE ${STB_INCLUDE_DIR})
 target_link_libraries(infer PRIVATE $<IF:$<BOOL:${CINFER_SELF_CONTAINED}>,cinfer,cinfer_static>
                                     PkgConfig::CJSON ZLIB::ZLIB Threads::Threads m)

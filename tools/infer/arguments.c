@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include "listing.h"
+
 #include <ctype.h>
 #include <getopt.h>
 #include <stdlib.h>
@@ -36,7 +38,8 @@ static const char help[] =
     "  --json                        one JSON object a line\n"
     "  --save OUT.npy                the first output, raw, with a row for each input\n"
     "  --save-input IN.npy           the pre-processed input, likewise\n"
-    "  --draw OUT.png                boxes or masks over the image; later images go to OUT-2.png and so on\n"
+    "  --save OUT.png                a class mask, depth map or image; later inputs go to OUT-2.png and so on\n"
+    "  --draw OUT.png                boxes, masks or keypoints over the image, numbered likewise\n"
     "  --draw OUT.y4m                the same, as the frames of a video\n"
     "  --help, --version\n"
     "\n"
@@ -185,7 +188,8 @@ static void take_flag(arguments *args, int flag, char *value) {
         args->json = true;
         break;
     case SAVE:
-        args->save = value;
+        args->picture = has_extension(value, "png") ? value : NULL;
+        args->save = args->picture ? NULL : value;
         break;
     case SAVE_INPUT:
         args->save_input = value;
@@ -232,7 +236,7 @@ static void check_flags(const arguments *args) {
     const struct {
         bool misplaced;
         const char *what;
-    } rules[] = {{args->save && args->verb != RUN, "--save"},
+    } rules[] = {{(args->save || args->picture) && args->verb != RUN, "--save"},
                  {args->save_input && args->verb != RUN, "--save-input"},
                  {args->draw && args->verb != RUN, "--draw"},
                  {args->yuv && args->verb != RUN, "--yuv"},

@@ -32,6 +32,7 @@ typedef struct {
     const char *yuv;        /* or NULL */
     bool json;
     const char *save, *save_input, *draw;
+    const char *picture;       /* in place of `save`, if that names a PNG file */
     const char *before_inputs; /* the word just before the first input, where a glob would put a file */
 } arguments;
 

@@ -56,15 +56,25 @@ static char *full_name(const char *path) {
     return name;
 }
 
+/* Is it `first`, or what that becomes for a later input? */
+static bool is_numbered(const char *path, const char *first) {
+    const char *dash = strrchr(path, '-');
+    char *later = numbered_name(first, dash ? strtoll(dash + 1, NULL, 10) : 1);
+    const bool is = !strcmp(path, later);
+    free(later);
+    return is;
+}
+
 static void check_names(const arguments *args) {
     const char *const flags[] = {"--save", "--save-input", "--draw"};
-    const char *const paths[] = {args->save, args->save_input, args->draw};
+    const char *const paths[] = {args->picture ? args->picture : args->save, args->save_input, args->draw};
     char *names[3] = {0};
     for (int i = 0; i < 3; i++) {
         if (!paths[i])
             continue;
-        if (paths[i] != args->draw && has_image_extension(paths[i]))
-            usage_error("%s writes a .npy file, but %s is named like an image", flags[i], paths[i]);
+        if (paths[i] != args->draw && paths[i] != args->picture && has_image_extension(paths[i]))
+            usage_error("%s writes a .npy %sfile, but %s is named like %s image", flags[i], i ? "" : "or .png ",
+                        paths[i], i ? "an" : "another kind of");
         if (paths[i] == args->draw && has_extension(paths[i], "npy"))
             usage_error("--draw writes an image, but %s is named like a tensor", paths[i]);
         if (paths[i] == args->before_inputs && is_foreign(paths[i]))
@@ -77,20 +87,21 @@ static void check_names(const arguments *args) {
                 usage_error("%s and %s name the same file", flags[other], flags[i]);
         add_target(flags[i], paths[i]);
     }
+    if (args->picture && args->draw && (is_numbered(names[0], names[2]) || is_numbered(names[2], names[0])))
+        usage_error("--save and --draw would name the same file for different inputs");
     for (int i = 0; i < 3; i++)
         free(names[i]);
 }
 
 /* OUT-2.png and so on. */
-static void add_later_drawings(const char *first) {
+static void add_later_targets(const char *flag, const char *first) {
     const char *slash = strrchr(first, '/'), *base = slash ? slash + 1 : first;
     char *folder = formatted("%.*s.", (int)(base - first), first);
     DIR *entries = opendir(folder);
     for (const struct dirent *entry; entries && (entry = readdir(entries));) {
-        const char *dash = strrchr(entry->d_name, '-');
-        char *path = drawing_name(first, dash ? strtoll(dash + 1, NULL, 10) : 1);
-        if (!strcmp(path + (base - first), entry->d_name))
-            add_target("--draw", path);
+        char *path = formatted("%.*s%s", (int)(base - first), first, entry->d_name);
+        if (is_numbered(path, first))
+            add_target(flag, path);
         free(path);
     }
     if (entries)
@@ -133,10 +144,12 @@ static void guard_found(void *user, const char *path, const char *problem) {
 void guard_outputs(const arguments *args) {
     check_names(args);
     inputs_may_follow = reads_standard_input(args);
-    if (args->draw && !has_extension(args->draw, "y4m") &&
-        (inputs_may_follow || args->input_count > 1 || is_folder(args->inputs[0]) ||
-         has_extension(args->inputs[0], "y4m")))
-        add_later_drawings(args->draw);
+    const bool several = inputs_may_follow || args->input_count > 1 || is_folder(args->inputs[0]) ||
+                         has_extension(args->inputs[0], "y4m");
+    if (several && args->draw && !has_extension(args->draw, "y4m"))
+        add_later_targets("--draw", args->draw);
+    if (several && args->picture)
+        add_later_targets("--save", args->picture);
     for (int i = 0; targets && i < args->input_count; i++)
         if (is_folder(args->inputs[i]))
             walk_folder(args->inputs[i], guard_found, NULL);
@@ -146,6 +159,14 @@ void guard_outputs(const arguments *args) {
         guard_model(args->model);
     if (inputs_may_follow)
         guard_input("/dev/stdin");
+    if (args->picture)
+        guard_picture(args->picture);
+}
+
+void guard_picture(const char *path) {
+    struct stat facts;
+    if (!stat(path, &facts) && S_ISREG(facts.st_mode) && facts.st_size && !is_own_picture(path))
+        die(EXIT_USAGE, "--save would replace %s, which cinfer didn't write: choose another name, or remove it", path);
 }
 
 void guard_drawing(const char *path) {

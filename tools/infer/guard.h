@@ -9,3 +9,5 @@ void guard_outputs(const arguments *args);
 void guard_input(const char *path);
 /* Call it before each drawing: one must not replace an image that standard input may yet name. */
 void guard_drawing(const char *path);
+/* Likewise before each of --save's pictures, which replace only cinfer's own. */
+void guard_picture(const char *path);

@@ -2,6 +2,7 @@
 
 #include "npy.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 enum { SHOWN_VALUES = 6 };
@@ -43,6 +44,32 @@ static void begin(const arguments *args, const item *it) {
     }
 }
 
+static void put_floats(const float *values, int count) {
+    for (int i = 0; i < count; i++)
+        printf("%s%.*f", i ? ", " : "[", i == 4 ? 5 : 3, values[i]); /* the fifth is an angle */
+    putchar(']');
+}
+
+static void box_as_json(const cinfer_finding *f) {
+    fputs(", \"xyxy\": ", stdout);
+    put_floats(f->box, 4);
+    if (f->xywhr) {
+        fputs(", \"xywhr\": ", stdout);
+        put_floats(f->xywhr, 5);
+    }
+    for (int i = 0; i < f->keypoint_count; i++) {
+        fputs(i ? ", " : ", \"keypoints\": [", stdout);
+        put_floats(f->keypoints + 3 * (size_t)i, 3);
+    }
+    fputs(f->keypoint_count ? "]" : "", stdout);
+    if (f->mask) {
+        printf(", \"mask\": {\"size\": [%d, %d], \"counts\": [", f->mask->height, f->mask->width);
+        for (int i = 0; i < f->mask->run_count; i++)
+            printf(i ? ", %u" : "%u", f->mask->runs[i]);
+        fputs("]}", stdout);
+    }
+}
+
 static void finding_as_json(cinfer_task task, const cinfer_finding *f) {
     printf("{\"index\": %d, \"label\": ", f->index);
     put_json_string(f->label);
@@ -53,7 +80,7 @@ static void finding_as_json(cinfer_task task, const cinfer_finding *f) {
     fputs(", \"score\": ", stdout);
     put_json_number(f->score, 8);
     if (task == CINFER_TASK_DETECT)
-        printf(", \"xyxy\": [%.3f, %.3f, %.3f, %.3f]", f->box[0], f->box[1], f->box[2], f->box[3]);
+        box_as_json(f);
     putchar('}');
 }
 
@@ -64,7 +91,9 @@ static void finding_as_text(cinfer_task task, const cinfer_finding *f, bool as_s
     printf(f->label ? " (%d)" : "class %d", f->index);
     if (task == CINFER_TASK_DETECT)
         printf(" at [%.0f, %.0f, %.0f, %.0f]", f->box[0], f->box[1], f->box[2], f->box[3]);
-    if (task == CINFER_TASK_SEGMENT)
+    if (f->xywhr)
+        printf(", %.0fx%.0f turned by %.0f degrees", f->xywhr[2], f->xywhr[3], f->xywhr[4] * 180 / M_PI);
+    if (f->pixels)
         printf(", %lld pixels", (long long)f->pixels);
     putchar('\n');
 }
@@ -90,7 +119,7 @@ void print_findings(const arguments *args, const item *it, const cinfer_finding 
 }
 
 void print_tensor(const arguments *args, const item *it) {
-    const cinfer_tensor *tensor = cinfer_results_output(it->answer->results, 0);
+    const cinfer_tensor *tensor = cinfer_results_output(it->answer->results, shown_output(it->answer->results));
     const int batched = tensor->rank && tensor->shape[0] == it->answer->row_count;
     const int64_t count = elements_of(tensor->shape + batched, tensor->rank - batched);
     begin(args, it);
@@ -98,7 +127,10 @@ void print_tensor(const arguments *args, const item *it) {
     put_shape(stdout, tensor->shape + batched, tensor->rank - batched);
     for (int i = 0; !args->json && i < count && i < SHOWN_VALUES; i++)
         printf(" %.6g", ((const float *)tensor->data)[batched * it->answer->row * count + i]);
-    puts(args->json ? "}" : count <= SHOWN_VALUES ? "" : args->save ? " ..." : " ... (--save writes them all)");
+    puts(args->json                    ? "}"
+         : count <= SHOWN_VALUES       ? ""
+         : args->save || args->picture ? " ..."
+                                       : " ... (--save writes them all)");
 }
 
 void print_failure(const arguments *args, const item *it, const char *error) {

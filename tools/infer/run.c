@@ -32,20 +32,24 @@ static const char *show(session *s, const item *it) {
     const arguments *args = s->args;
     const int output = shown_output(it->answer->results);
     const cinfer_task task = cinfer_results_task(it->answer->results, output);
-    if (task == CINFER_TASK_NONE) {
-        if (args->draw)
-            die(EXIT_FAILED, "%s: --draw needs an output with a \"task\"", args->model);
-        print_tensor(args, it);
-        return NULL;
-    }
-    const cinfer_finding *const *findings;
-    int count;
-    const char *error =
-        find(it, args->top || task != CINFER_TASK_CLASSIFY ? args->top : DEFAULT_TOP, &findings, &count);
+    const bool has_findings = task != CINFER_TASK_NONE && task != CINFER_TASK_IMAGE;
+    if (args->draw && !has_findings)
+        die(EXIT_FAILED,
+            "%s: --draw needs an output with a \"task\" that has findings; --save OUT.png writes a depth map or an "
+            "image",
+            args->model);
+    const cinfer_finding *const *findings = NULL;
+    int count = 0;
+    const int top = args->top || task != CINFER_TASK_CLASSIFY ? args->top : DEFAULT_TOP;
+    const char *error = has_findings ? find(it, top, &findings, &count) : NULL;
+    if (!error && args->picture)
+        error = save_picture(args->picture, s->delivered, s->model, it, output);
     if (!error && args->draw)
         error = drawings_add(&s->drawn, s->delivered, it, output);
-    if (!error)
+    if (!error && has_findings)
         print_findings(args, it, findings, count);
+    else if (!error)
+        print_tensor(args, it);
     return error;
 }
 

@@ -3,29 +3,12 @@
 #include "guard.h"
 #include "listing.h"
 #include "npy.h"
+#include "png.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-#include <zlib.h>
-
-static unsigned char *deflate_for_png(const unsigned char *bytes, int size, int *packed_size, int quality) {
-    (void)quality;
-    uLongf room = compressBound((uLong)size);
-    unsigned char *packed = allocated(malloc(room));
-    if (compress2(packed, &room, bytes, (uLong)size, Z_BEST_SPEED) != Z_OK)
-        allocated(NULL);
-    *packed_size = (int)room;
-    return packed;
-}
-
-#define STBIW_ZLIB_COMPRESS deflate_for_png
-#define STB_IMAGE_WRITE_STATIC
-#ifndef __clang_analyzer__
-#define STB_IMAGE_WRITE_IMPLEMENTATION
-#endif
-#include <stb_image_write.h>
 
 /* ---------------------------------------------------------------- rows */
 
@@ -82,20 +65,9 @@ void rows_commit(row_file *files, int count) {
             output_commit(&files[i].file);
 }
 
-/* ---------------------------------------------------------------- drawings */
+/* ---------------------------------------------------------------- pictures */
 
-/* A text chunk, with its checksum, that follows the header of each drawing. */
-enum { PNG_HEADER_BYTES = 33 };
-static const char signature[] = "\0\0\0\x0FtEXtSoftware\0cinfer"
-                                "\xFA\x7C\x8F\x03";
-
-static void write_signed(void *file, void *png, int size) {
-    output_write(file, png, PNG_HEADER_BYTES);
-    output_write(file, signature, sizeof signature - 1);
-    output_write(file, (const char *)png + PNG_HEADER_BYTES, (size_t)size - PNG_HEADER_BYTES);
-}
-
-char *drawing_name(const char *name, int64_t number) {
+char *numbered_name(const char *name, int64_t number) {
     const char *dot = strrchr(name, '.');
     if (!dot || strchr(dot, '/'))
         dot = name + strlen(name);
@@ -103,16 +75,71 @@ char *drawing_name(const char *name, int64_t number) {
                       : formatted("%.*s-%lld%s", (int)(dot - name), name, (long long)number, dot);
 }
 
-static void write_png(const char *name, int64_t number, const uint8_t *rgb, int width, int height) {
-    char *path = drawing_name(name, number);
-    guard_drawing(path);
+static void write_numbered(const char *name, int64_t number, void (*guard)(const char *), const png_image *image) {
+    char *path = numbered_name(name, number);
+    guard(path);
     output_file file = output_open(path);
-    if (!stbi_write_png_to_func(write_signed, &file, width, height, 3, rgb, 0))
-        allocated(NULL);
+    png_write(&file, image);
     output_close(&file);
     output_commit(&file);
     free(path);
 }
+
+/* These two turn 32-bit values into samples where they lie. A pixel without a class gets the highest level. */
+static const char *pack_classes(png_image *image, bool needs_16_bits) {
+    const size_t count = (size_t)image->width * (size_t)image->height;
+    const int32_t *classes = (const int32_t *)image->samples;
+    int32_t highest = 0;
+    for (size_t i = 0; i < count; i++)
+        highest = classes[i] > highest ? classes[i] : highest;
+    if (highest >= UINT16_MAX)
+        return "a PNG file can't hold a class above 65534";
+    image->bits = needs_16_bits || highest >= UINT8_MAX ? 16 : 8;
+    for (size_t i = 0; i < count; i++)
+        png_set_sample(image, i, (unsigned)classes[i]);
+    return NULL;
+}
+
+/* The lowest value becomes 0, and the highest 65535. A note in the file says what they were. */
+static void pack_depths(png_image *image) {
+    const size_t count = (size_t)image->width * (size_t)image->height;
+    const float *depths = (const float *)image->samples;
+    double lowest = INFINITY, highest = -INFINITY;
+    for (size_t i = 0; i < count; i++)
+        lowest = fmin(lowest, depths[i]), highest = fmax(highest, depths[i]);
+    image->bits = 16;
+    snprintf(image->range, sizeof image->range, "%.9g %.9g", lowest, highest);
+    for (size_t i = 0; i < count; i++)
+        png_set_sample(image, i,
+                       depths[i] > lowest ? (unsigned)lround((depths[i] - lowest) / (highest - lowest) * UINT16_MAX)
+                                          : 0);
+}
+
+const char *save_picture(const char *name, int64_t number, const cinfer_model *model, const item *it, int output) {
+    const cinfer_answer *answer = it->answer;
+    cinfer_tensor picture = {0};
+    cinfer_status status = cinfer_results_picture(answer->results, output, answer->row, &picture);
+    if (status == CINFER_OK) {
+        const size_t count = (size_t)elements_of(picture.shape, picture.rank);
+        picture.data = allocated(calloc(count, picture.dtype == CINFER_UINT8 ? 1 : 4));
+        status = cinfer_results_picture(answer->results, output, answer->row, &picture);
+    }
+    if (status == CINFER_ERROR_ARGUMENT || status == CINFER_ERROR_FORMAT)
+        die(EXIT_FAILED, "%s; --save OUT.npy writes its values", cinfer_last_error());
+
+    const char *error = status == CINFER_OK ? NULL : cinfer_last_error();
+    png_image image = {picture.data, (int)picture.shape[1], (int)picture.shape[0], (int)picture.shape[2], 8};
+    if (!error && picture.dtype == CINFER_INT32)
+        error = pack_classes(&image, cinfer_model_label_count(model, output) > UINT8_MAX);
+    if (!error && picture.dtype == CINFER_FLOAT32)
+        pack_depths(&image);
+    if (!error)
+        write_numbered(name, number, guard_picture, &image);
+    free(picture.data);
+    return error;
+}
+
+/* ---------------------------------------------------------------- drawings */
 
 drawings drawings_open(const char *name) {
     return name && has_extension(name, "y4m") ? (drawings){name, {output_open(name)}} : (drawings){name};
@@ -129,7 +156,7 @@ const char *drawings_add(drawings *to, int64_t number, const item *it, int outpu
     if (cinfer_results_draw(answer->results, output, answer->row, answer->image, rgb) != CINFER_OK)
         error = cinfer_last_error();
     else if (!to->video.file.name)
-        write_png(to->name, number, rgb, width, height);
+        write_numbered(to->name, number, guard_drawing, &(png_image){rgb, width, height, 3, 8});
     else if (!y4m_write(&to->video, rgb, width, height))
         error = "its size is not that of the drawn video's first frame";
     free(rgb);
@@ -145,19 +172,30 @@ void drawings_commit(const drawings *made) {
 
 /* ---------------------------------------------------------------- earlier files */
 
-bool is_foreign(const char *path) {
+/* Zeros stand for what can't be read. */
+static void read_start(const char *path, char start[NPY_HEADER_BYTES]) {
     int file;
     size_t size;
+    memset(start, 0, NPY_HEADER_BYTES);
     if (open_regular(path, &file, &size))
-        return false;
-    char start[NPY_HEADER_BYTES] = {0}, ours[NPY_HEADER_BYTES];
-    read_at(file, 0, size < sizeof start ? size : sizeof start, start);
+        return;
+    read_at(file, 0, size < NPY_HEADER_BYTES ? size : NPY_HEADER_BYTES, start);
     close(file);
+}
+
+bool is_own_picture(const char *path) {
+    char start[NPY_HEADER_BYTES];
+    read_start(path, start);
+    return png_is_signed(start, sizeof start);
+}
+
+bool is_foreign(const char *path) {
+    char start[NPY_HEADER_BYTES], ours[NPY_HEADER_BYTES];
+    read_start(path, start);
     npy_header(NULL, 0, ours);
     if (!memcmp(start, NPY_MAGIC, strlen(NPY_MAGIC)))
         return memcmp(start, ours, (size_t)((char *)memchr(ours, '(', sizeof ours) - ours)) != 0;
     if (!memcmp(start, Y4M_MAGIC, strlen(Y4M_MAGIC)))
         return !memmem(start, sizeof start, Y4M_SIGNATURE, strlen(Y4M_SIGNATURE));
-    return cinfer_image_format(start, sizeof start) &&
-           memcmp(start + PNG_HEADER_BYTES, signature, sizeof signature - 1) != 0;
+    return cinfer_image_format(start, sizeof start) && !png_is_signed(start, sizeof start);
 }

@@ -14,7 +14,7 @@ MAX_RANK = 8
 FLOAT32, FLOAT16 = 0, 1
 NCHW, NHWC = 0, 1
 HOST, DEVICE = 0, 1
-TASKS = (None, "classify", "detect", "segment")
+TASKS = (None, "classify", "detect", "segment", "image")
 RGB, BGR, RGBA, BGRA, GRAY = range(5)
 OVERFLOW = 7
 BATCH, DEADLINE, DECODERS = 0, 1, 2
@@ -61,8 +61,22 @@ class RawFrame(ctypes.Structure):
     )
 
 
+class RawMask(ctypes.Structure):
+    _fields_ = (("width", c_int), ("height", c_int), ("run_count", c_int), ("runs", c_void_p))
+
+
 class RawFinding(ctypes.Structure):
-    _fields_ = (("index", c_int), ("label", c_char_p), ("score", c_double), ("box", c_float * 4), ("pixels", c_int64))
+    _fields_ = (
+        ("index", c_int),
+        ("label", c_char_p),
+        ("score", c_double),
+        ("box", c_float * 4),
+        ("pixels", c_int64),
+        ("mask", ctypes.POINTER(RawMask)),
+        ("xywhr", ctypes.POINTER(c_float)),
+        ("keypoints", ctypes.POINTER(c_float)),
+        ("keypoint_count", c_int),
+    )
 
 
 class RawAnswer(ctypes.Structure):
@@ -108,6 +122,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "net_free": (None, _P),
     "net_device": (_I, _P),
     "net_notice": (_S, _P),
+    "net_describe": (_STATUS, _P, _P, _I, _P),
     "net_prepare": (_STATUS, _P, _P, _I, _P, _I),
     "net_profile": (_STATUS, _P, _P, _I, _P),
     "net_run": (_STATUS, _P, _P, _I, _P, _I),
@@ -117,12 +132,14 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "image_load": (_STATUS, _S, _P),
     "image_decode": (_STATUS, _S, c_size_t, _P),
     "image_from_frame": (_STATUS, _P, _P),
+    "image_format": (_S, _S, c_size_t),
     "image_measure": (_STATUS, _S, c_size_t, _P, _P),
     "image_free": (None, _P),
     "results_free": (None, _P),
     "results_output": (ctypes.POINTER(Tensor), _P, _I),
     "results_task": (_I, _P, _I),
     "results_find": (_STATUS, _P, _I, _I, _I, _P, _P),
+    "results_picture": (_STATUS, _P, _I, _I, _P),
     "pipeline_create": (_STATUS, _P, _P),
     "pipeline_add_net": (_STATUS, _P, _P),
     "pipeline_set": (_STATUS, _P, _I, c_int64),

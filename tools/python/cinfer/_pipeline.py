@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cinfer._images import frame_of, is_file
-from cinfer._library import BATCH, DEADLINE, DECODERS, OVERFLOW, Error, Handle, RawAnswer, api, decode, encode
+from cinfer._library import BATCH, DEADLINE, DECODERS, OVERFLOW, TASKS, Error, Handle, RawAnswer, api, decode, encode
 from cinfer._results import Result, findings_of, outputs_of
 
 _PATIENCE_MS = 20  # Python handles Ctrl-C only between calls
@@ -34,7 +34,7 @@ class Job:
         error, fatal = problem or (answer.status and decode(answer.error)), bool(answer.fatal)
         if not error:
             try:
-                plain = not self.needs_task and not api.results_task(answer.results, self.output)
+                plain = not self.needs_task and TASKS[api.results_task(answer.results, self.output)] in (None, "image")
                 findings = None if plain else findings_of(answer.results, self.output, answer.row, self.top)
                 outputs = tuple(outputs_of(answer.results, answer.row, answer.row_count)) if self.with_outputs else None
                 return Result(source, findings, outputs)

@@ -30,7 +30,9 @@ class _Refusal(Exception):
 
 
 def _as_json(finding: Finding) -> dict[str, Any]:
-    values = {"score": finding.score, "xyxy": finding.xyxy} if finding.pixels is None else {"pixels": finding.pixels}
+    values: dict[str, Any] = {"pixels": finding.pixels}
+    if finding.xyxy or finding.pixels is None:
+        values = {key: getattr(finding, key) for key in ("score", "xyxy", "xywhr", "keypoints")} | {"mask": finding.rle}
     return {"index": finding.index, "label": finding.label} | {k: v for k, v in values.items() if v is not None}
 
 
@@ -52,8 +54,8 @@ class _Replica:
         net = load(model, **options)
         api.model_image_shape(net._model, None, (ctypes.c_int64 * 4)())  # which fails without a recipe
         tasks = [TASKS[api.model_task(net._model, index)] for index in range(api.model_output_count(net._model))]
-        if not (task := next(filter(None, tasks), None)):
-            raise Error(f'{model}: serving needs an output with a "task"')
+        if not (task := next((task for task in tasks if task in _KEYS), None)):
+            raise Error(f'{model}: serving needs an output with a "task" that has findings')
         self._key, self._max_bytes, self._max_pixels = _KEYS[task], max_bytes, max_pixels
         self._uploads: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._waiting: deque[Future[Result]] = deque()

@@ -17,7 +17,7 @@ from .formulas import Speller, spell_out
 from .graph import Array, Graph
 from .opening import Fixed, derive, notices
 from .precision import widen
-from .results import Labels, confirm_task, read_labels
+from .results import Labels, confirm_task, output_keys
 from .samples import Sized, has_formulas, image_input, with_layout, with_levels
 from .sizes import mapped
 from .tracing import FrontEnd, name_layers
@@ -52,7 +52,7 @@ def export(
     transform: a torchvision or timm transform, or a Transformers processor, to read the recipe from. Keys in `image`
                override it.
     labels:    the class names: a list, a mapping between indices and names, or a text file with one a line.
-    task:      "classify", "detect" or "segment", for the first output. Labels alone mean "classify".
+    task:      "classify", "detect", "segment" or "image", for the first output. Labels alone mean "classify".
     decoding:  more keys for that output, such as {"scores": "sigmoid"} or {"threshold": 0.4}.
     precision: the default on a GPU. If None, "fp16", with tf32 for the layers whose values don't fit it.
     weights:   "fp16" or "bf16" halves the size of the weight file.
@@ -64,15 +64,14 @@ def export(
     path = Path(path)
     if path.suffix != ".json":
         raise ExportError(f"{path}: the model's file name must end in .json")
-    _one_of("task", task, (None, "classify", "detect", "segment"))
+    _one_of("task", task, (None, "classify", "detect", "segment", "image"))
     _one_of("precision", precision, (None, "fp32", "tf32", "fp16", "bf16"))
     _one_of("weights", weights, ("fp32", "fp16", "bf16"))
     if transform is not None:
         from .transforms import overridden, read_transform
 
         image = overridden(read_transform(transform), image or {})
-    names = read_labels(labels)
-    result = {"task": task or (names and "classify"), **(decoding or {}), "labels": names}
+    result = output_keys(task, labels, decoding)
 
     def attempt(source: FrontEnd, fixed: Fixed) -> None:
         graph = derive(source, fixed)

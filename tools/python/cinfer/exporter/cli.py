@@ -79,10 +79,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--mean", type=_numbers, metavar="R,G,B", help="on the 0 to 1 scale")
     add("--std", type=_numbers, metavar="R,G,B", help="on the 0 to 1 scale")
     add = parser.add_argument_group("results").add_argument
-    add("--task", choices=["classify", "detect", "segment"])
+    add("--task", choices=["classify", "detect", "segment", "image"])
     add("--labels", type=Path, metavar="FILE", help="class names, one a line, or a JSON list or mapping")
     add("--scores", choices=["softmax", "sigmoid", "none"], help="sigmoid suits a multi-label model")
-    add("--head", choices=["yolo", "yolo_objectness", "detr"], help="the form of a detector's outputs")
+    add("--head", choices=["yolo", "yolo_objectness", "detr", "end_to_end"], help="the form of a detector's outputs")
     add("--units", choices=["pixels", "fraction"], help="of a detector's boxes")
     add("--threshold", type=float, help="the lowest score of a box")
     add("--iou", type=float, help="the overlap above which the weaker of two boxes is dropped")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import cinfer
-from cinfer._results import findings_of
+from cinfer._results import findings_of, picture_of
 
 from .errors import ExportError
 
@@ -53,6 +53,17 @@ def read_labels(labels: Labels) -> list[str] | None:
     return [line.rstrip(" \t") or line for line in re.sub(r"(\n[ \t]*)+\Z", "", text).split("\n")]
 
 
+def output_keys(task: str | None, labels: Labels, decoding: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The first output's keys, with those written out where the model file's default is unlike the frameworks'."""
+    names = read_labels(labels)
+    keys = {"task": task or (names and "classify"), **(decoding or {})}
+    if keys["task"] == "segment" and not keys.get("class_map"):
+        keys.setdefault("enlarge", "bilinear")
+    if keys["task"] == "detect" and (keys.get("head"), keys.get("scores")) == ("detr", "sigmoid"):
+        keys.setdefault("multi_label", True)
+    return keys | {"labels": names}
+
+
 def confirm_task(draft: Path, document: dict[str, Any], examples: Sequence[Any], labels: Labels) -> None:
     """Reads the examples' results as a user will, so that an output that doesn't fit its task is refused now."""
     output = document["outputs"][0]
@@ -66,6 +77,9 @@ def confirm_task(draft: Path, document: dict[str, Any], examples: Sequence[Any],
         probe.write_text(json.dumps(written))
     try:
         results = cinfer.load(probe, device="cpu")._predict_tensors(examples)
-        findings_of(results, 0, 0, 1)
+        if output["task"] == "image":
+            picture_of(results, 0, 0)
+        else:
+            findings_of(results, 0, 0, 1)
     except cinfer.Error as error:
         raise ExportError(str(error).removeprefix(f"{probe}: ")) from None

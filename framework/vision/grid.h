@@ -1,0 +1,49 @@
+/* An output that covers the input as a grid of cells, and how the image's pixels read it. */
+#pragma once
+
+#include "vision/results.h"
+
+#include <math.h>
+
+CI_C_BEGIN
+
+typedef struct {
+    const float *values;
+    int size[2]; /* height and width */
+    int channels;
+    int64_t step[2], channel_step;
+} ci_grid;
+
+/* A row of [height, width], or with channels before or after those. */
+ci_grid ci_grid_of(const ci_row *row, bool channels_last);
+/* Likewise, for a row that may have any shape. The channels come first, unless only the reverse fits. */
+cinfer_status ci_find_grid(const ci_row *row, ci_grid *grid);
+
+/* The cells that a pixel reads along one axis: none if the recipe cropped it away. */
+typedef struct {
+    int count;
+    int cells[4];
+    float weights[4];
+} ci_blend;
+
+/* Those of each row, and of each column, of the image at `size`. As in PyTorch's `interpolate`. */
+cinfer_status ci_blends_of(const ci_placement *placement, const ci_grid *grid, ci_enlarge enlarge, const int size[2],
+                           ci_pool *pool, const ci_blend *blends[2]);
+
+CI_C_END
+
+/* One channel of one row of cells, blended across. */
+CI_INLINE float ci_blend_across(const ci_grid *grid, int channel, int row, const ci_blend *across) {
+    const float *line = grid->values + channel * grid->channel_step + row * grid->step[0];
+    float sum = 0;
+    for (int i = 0; i < across->count; i++)
+        sum += across->weights[i] * line[across->cells[i] * grid->step[1]];
+    return sum;
+}
+
+CI_INLINE float ci_grid_at(const ci_grid *grid, int channel, const ci_blend *down, const ci_blend *across) {
+    float sum = 0;
+    for (int i = 0; i < down->count; i++)
+        sum += down->weights[i] * ci_blend_across(grid, channel, down->cells[i], across);
+    return sum;
+}
