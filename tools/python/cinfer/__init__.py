@@ -1,4 +1,4 @@
-"""Export vision models from PyTorch or ONNX, and run them with libcinfer. Running one needs only NumPy."""
+"""Export vision models from PyTorch or ONNX, quantise them, and run them. Only exporting needs more than NumPy."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,8 +8,9 @@ from cinfer._results import Finding, Result
 
 if TYPE_CHECKING:
     from cinfer.exporter import ExportError, export
+    from cinfer.quantizer import quantize
 
-__all__ = ["Error", "ExportError", "Finding", "Net", "Result", "export", "load"]
+__all__ = ["Error", "ExportError", "Finding", "Net", "Result", "export", "load", "quantize"]
 
 
 def __getattr__(name: str) -> Any:
@@ -19,4 +20,8 @@ def __getattr__(name: str) -> Any:
         from cinfer import exporter
 
         return getattr(exporter, name)
+    if name == "quantize":
+        from cinfer.quantizer import quantize
+
+        return quantize
     raise AttributeError(f"module 'cinfer' has no attribute {name!r}")

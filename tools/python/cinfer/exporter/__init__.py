@@ -65,7 +65,7 @@ def export(
     if path.suffix != ".json":
         raise ExportError(f"{path}: the model's file name must end in .json")
     _one_of("task", task, (None, "classify", "detect", "segment", "image"))
-    _one_of("precision", precision, (None, "fp32", "tf32", "fp16", "bf16"))
+    _one_of("precision", precision, (None, "fp32", "tf32", "fp16", "bf16", "int8", "fp8"))
     _one_of("weights", weights, ("fp32", "fp16", "bf16"))
     if transform is not None:
         from .transforms import overridden, read_transform
@@ -78,6 +78,8 @@ def export(
         recipe = _fitting(image, graph, source.examples[0])
         if recipe is not None:
             graph.inputs[0].name = "image" if len(graph.inputs) == 1 else graph.inputs[0].name
+        if precision in ("int8", "fp8") and precision != graph.quantized:
+            raise ExportError(f"the source isn't in {precision}: export it as it is, and then run cinfer-quantize")
         name_layers(graph)
         formulas = spell_out(graph)
         widened = widen(source, graph, by_range=not precision)
@@ -86,7 +88,7 @@ def export(
             "format": "cinfer",
             "version": 1,
             "weights": path.with_suffix(".safetensors").name,
-            "precision": precision or "fp16",
+            "precision": precision or graph.quantized or "fp16",
             **({} if metadata is None else {"metadata": metadata}),
             "inputs": _input_entries(graph, source.examples, recipe),
             **formulas,

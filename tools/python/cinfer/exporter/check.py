@@ -18,6 +18,8 @@ from .tracing import BATCH, FrontEnd
 
 # One image's relative L2 error, by the weights' type. Rounding stays far below these, and a wrong layer far above.
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}
+# In a quantised model, a value that rounds the other way sets off more, until it differs as much as by the rounding.
+QUANTIZED_TOLERANCE = 1e-1
 # A part of an output is judged as if it were at least this large, as scores under it decide nothing.
 FAINTEST_PART = 1e-2
 # The share of its inputs' size, in units of the tolerance, that rounding leaves in a result which is nearly zero.
@@ -155,6 +157,7 @@ def self_check(source: FrontEnd, graph: Graph, path: Path, weights: str, detects
     A failure raises SizeNeeded while sizes are open, since the source may treat a symbol unlike a number.
     """
     tolerance, hints = max(TOLERANCES[weights], TOLERANCES["fp16" if source.half else "fp32"]), graph.scope.hints
+    tolerance = QUANTIZED_TOLERANCE if graph.quantized else tolerance
     net = cinfer.load(path, device="cpu")
     for sizes in [hints, *other_sizes(graph)]:
         trial = _Trial(source, graph, path, sizes, tolerance)

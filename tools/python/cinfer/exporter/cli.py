@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--example", type=Path, metavar="IMAGE", help="a typical image, for the check and the choice of precision")
     add(
         "--precision",
-        choices=["fp32", "tf32", "fp16", "bf16"],
+        choices=["fp32", "tf32", "fp16", "bf16", "int8", "fp8"],
         help="the default on a GPU (default: fp16 where values fit)",
     )
     add("--weights", choices=["fp32", "fp16", "bf16"], default="fp32", help="how weights are stored (default: fp32)")

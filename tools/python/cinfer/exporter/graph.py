@@ -73,6 +73,12 @@ class Graph:
     def batch(self) -> Any:
         return self.inputs[0].shape[0] if self.inputs[0].shape else 1
 
+    @property
+    def quantized(self) -> str | None:
+        """The precision of 8 bits that its quantize layers call for."""
+        types = {layer.attrs["to"] for layer in self.layers if layer.type == "quantize"}
+        return "fp8" if "fp8" in types else "int8" if types else None
+
     def add_input(self, name: str, shape: Shape) -> Layer:
         self.inputs.append(Layer("input", [], {}, {}, shape, Origin(name), name))
         return self.inputs[-1]

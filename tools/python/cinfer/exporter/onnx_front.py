@@ -20,6 +20,7 @@ from . import onnx_sizes, regions, uniform
 from .errors import ExportError, MissingOperations, ShapeError, SizeNeeded, Unsupported, first_line
 from .graph import Array, Graph, Layer, Origin
 from .onnx_ops import FLOAT_TYPES, SIZE_INPUTS, NanTest, operation_for
+from .onnx_quantized import Quantization
 from .onnx_sizes import Numbers, elements_of
 from .ops import integers
 from .samples import example_for
@@ -228,7 +229,7 @@ class _Converter:
         self.types: dict[str, np.dtype[Any]] = {}  # of the layers that stand for integers or truths
         self.regions: dict[str, regions.Region | None] = {}
         self.halves = {x.name for x in source.inputs if x.type.tensor_type.elem_type == TensorProto.FLOAT16}
-        self.missing = MissingOperations()
+        self.missing, self.quantization = MissingOperations(), Quantization()
         self.values: dict[str, Any] = {"": None, **source.constants}
 
     def convert(self, shapes: Sequence[Shape]) -> Graph:
@@ -238,7 +239,7 @@ class _Converter:
         if any(isinstance(output, NanTest) for output in outputs):
             self.missing.add("IsNaN", Unsupported(), "")
         self.missing.report()
-        return finish(self.graph, outputs)
+        return self.quantization.narrowed(finish(self.graph, outputs))
 
     def _read(self, names: Sequence[str]) -> list[Any]:
         if absent := [name for name in names if name not in self.values]:
@@ -290,6 +291,9 @@ class _Converter:
 
     def _evaluate(self, node: onnx.NodeProto, args: list[Any]) -> list[Any]:
         attrs = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+        if node.op_type in self.quantization.operators and node.domain in ("", "ai.onnx", "com.microsoft"):
+            operator, known = self.quantization.operators[node.op_type], all(x is not _UNKNOWN for x in args)
+            return [operator(self.graph, *map(self._as_data, args), **attrs) if known else _UNKNOWN]
         if node.domain not in ("", "ai.onnx") or node.op_type.startswith("Random"):
             raise Unsupported
         if node.op_type == "Constant" and "value" in attrs:

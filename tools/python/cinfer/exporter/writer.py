@@ -78,6 +78,8 @@ def _stored(weights: dict[str, Array], layers: list[dict[str, Any]], kind: str) 
     wide = {layer.get("weights", layer["name"]) + ".weight" for layer in layers if "precision" in layer}
 
     def stored(name: str, values: Array) -> Array:
+        if f"{name}_scale" in weights:
+            return np.ascontiguousarray(values)
         suited = kind != "fp32" and values.ndim > 1 and name.endswith(".weight") and name not in wide
         return np.asarray(values, narrow if suited and np.abs(values).max() < largest else np.float32, order="C")
 
