@@ -6,20 +6,29 @@
 #define LAYER_TYPES(X)                                                                                                 \
     X(activation)                                                                                                      \
     X(add)                                                                                                             \
+    X(affine_grid)                                                                                                     \
+    X(argmax)                                                                                                          \
     X(attention)                                                                                                       \
     X(batch_norm)                                                                                                      \
+    X(cast)                                                                                                            \
+    X(compare)                                                                                                         \
     X(concat)                                                                                                          \
     X(constant)                                                                                                        \
     X(conv2d)                                                                                                          \
     X(conv_transpose2d)                                                                                                \
     X(copy)                                                                                                            \
+    X(cumsum)                                                                                                          \
     X(dense)                                                                                                           \
     X(div)                                                                                                             \
     X(expand)                                                                                                          \
     X(flatten)                                                                                                         \
     X(flip)                                                                                                            \
+    X(gather)                                                                                                          \
+    X(gather_elements)                                                                                                 \
+    X(grid_sample)                                                                                                     \
     X(group_norm)                                                                                                      \
     X(instance_norm)                                                                                                   \
+    X(integer)                                                                                                         \
     X(layer_norm)                                                                                                      \
     X(lrn)                                                                                                             \
     X(matmul)                                                                                                          \
@@ -39,7 +48,10 @@
     X(resize)                                                                                                          \
     X(slice)                                                                                                           \
     X(softmax)                                                                                                         \
-    X(sub)
+    X(sub)                                                                                                             \
+    X(top_k)                                                                                                           \
+    X(unfold)                                                                                                          \
+    X(where)
 
 #define DECLARE(name) extern const ci_layer_type ci_##name##_type;
 LAYER_TYPES(DECLARE)

@@ -35,6 +35,12 @@ double ci_mma_slowness(const ci_device *device);
 /* Fills in the rates, from the other facts and these peaks. */
 void ci_derive_rates(ci_device *device, double megahertz, double bytes_a_microsecond);
 
+/* The first value in a run that a layer could do nothing with, such as an index out of range. */
+typedef struct {
+    const struct ci_node *node; /* or NULL */
+    int64_t value;
+} ci_fault;
+
 typedef enum { CI_SLOT_CUDNN, CI_SLOT_CUBLAS, CI_SLOT_IMAGES, CI_SLOT_COUNT } ci_slot;
 
 typedef struct {
@@ -42,7 +48,8 @@ typedef struct {
     void *stream; /* a cudaStream_t. It differs between calls, so `run` reads it each time. */
     struct ci_threads *threads;
     struct ci_constants *constants;
-    int *overflow; /* host memory that kernels can write: set to 1 on storing a non-finite value in a port */
+    int *overflow;   /* host memory that kernels can write: set to 1 on storing a non-finite value in a port */
+    ci_fault *fault; /* likewise, on either device */
     bool tune;
     /* State that a part of the library makes on first use and keeps for the net's life. */
     struct {

@@ -1,5 +1,7 @@
 #include "core/dtype.h"
 
+#include <math.h>
+
 static float float_of_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
@@ -56,6 +58,14 @@ static uint8_t narrow_to_e4m3(float value) {
     return (uint8_t)((half >> 8 & 0x80) | choose(value != value, 0x7f, half >> 7 & 0x7f));
 }
 
+#define WHOLE(type, bits, dtype)                                                                                       \
+    static float widen_##type(bits stored) { return (float)stored; }                                                   \
+    static bits narrow_to_##type(float value) { return (bits)ci_saturate(ci_truncate(rintf(value)), dtype); }
+WHOLE(truth, uint8_t, CI_BOOL)
+WHOLE(u8, uint8_t, CI_U8)
+WHOLE(i32, int32_t, CI_I32)
+WHOLE(i64, int64_t, CI_I64)
+
 static void floats_to_floats(float *to, const void *from, int64_t count) {
     memcpy(to, from, (size_t)count * sizeof *to);
 }
@@ -82,6 +92,10 @@ CONVERSIONS(bfloat, uint16_t)
 CONVERSIONS(q8, uint8_t)
 CONVERSIONS(qu8, uint8_t)
 CONVERSIONS(e4m3, uint8_t)
+CONVERSIONS(truth, uint8_t)
+CONVERSIONS(u8, uint8_t)
+CONVERSIONS(i32, int32_t)
+CONVERSIONS(i64, int64_t)
 
 const ci_dtype_facts ci_dtypes[CI_DTYPE_COUNT] = {
     [CI_F32] = {"F32", 4, floats_to_floats, floats_from_floats, 0x7f800000, .cuda = 0, .cudnn = 0, .tensor_map = 7},
@@ -90,14 +104,34 @@ const ci_dtype_facts ci_dtypes[CI_DTYPE_COUNT] = {
     [CI_Q8] = {"I8", 1, q8_to_floats, q8_from_floats, .quantized = true},
     [CI_QU8] = {"U8", 1, qu8_to_floats, qu8_from_floats, .quantized = true},
     [CI_E4M3] = {"F8_E4M3", 1, e4m3_to_floats, e4m3_from_floats, 0x7f, .quantized = true},
+    [CI_BOOL] = {"BOOL", 1, truth_to_floats, truth_from_floats},
+    [CI_U8] = {"U8", 1, u8_to_floats, u8_from_floats},
+    [CI_I32] = {"I32", 4, i32_to_floats, i32_from_floats},
+    [CI_I64] = {"I64", 8, i64_to_floats, i64_from_floats},
 };
+
+const char *const ci_kind_names[] = {"float", "bool", "uint8", "int32", "int64", NULL};
+
+const char *ci_kind_name(ci_dtype dtype) { return ci_kind_names[ci_is_whole(dtype) ? dtype - CI_BOOL + 1 : 0]; }
+
+static const ci_dtype public_types[] = {[CINFER_FLOAT32] = CI_F32, [CINFER_FLOAT16] = CI_F16, [CINFER_UINT8] = CI_U8,
+                                        [CINFER_INT32] = CI_I32,   [CINFER_INT64] = CI_I64,   [CINFER_BOOL] = CI_BOOL};
+
+ci_dtype ci_dtype_from_user(cinfer_dtype dtype) { return public_types[dtype]; }
+
+cinfer_dtype ci_dtype_for_user(ci_dtype dtype) {
+    for (int i = 0; i < CI_COUNT(public_types); i++)
+        if (public_types[i] == dtype && ci_is_whole(dtype))
+            return (cinfer_dtype)i;
+    return CINFER_FLOAT32;
+}
 
 const char *const ci_precision_names[] = {"", "fp32", "tf32", "fp16", "bf16", "int8", "fp8", NULL};
 const ci_dtype ci_precision_dtypes[] = {[CI_FP32] = CI_F32,   [CI_TF32] = CI_F32, [CI_FP16] = CI_F16,
                                         [CI_BFP16] = CI_BF16, [CI_INT8] = CI_Q8,  [CI_FP8] = CI_E4M3};
 
 bool ci_is_finite(const void *element, ci_dtype dtype) {
-    uint32_t bits = 0;
+    uint64_t bits = 0;
     memcpy(&bits, element, ci_dtype_size(dtype));
     return !ci_dtypes[dtype].exponent_bits || ~bits & ci_dtypes[dtype].exponent_bits;
 }

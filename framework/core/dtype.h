@@ -7,13 +7,26 @@
 
 CI_C_BEGIN
 
-/* The last three are quantised: an element is a real number, counted in multiples of its tensor's `quantum`. */
-typedef enum { CI_F32, CI_F16, CI_BF16, CI_Q8, CI_QU8, CI_E4M3, CI_DTYPE_COUNT } ci_dtype;
+typedef enum {
+    CI_F32,
+    CI_F16,
+    CI_BF16,
+    /* Quantised: an element is a real number, counted in multiples of its tensor's `quantum`. */
+    CI_Q8,
+    CI_QU8,
+    CI_E4M3,
+    /* Whole numbers, each type holding all those of the ones before it. */
+    CI_BOOL,
+    CI_U8,
+    CI_I32,
+    CI_I64,
+    CI_DTYPE_COUNT
+} ci_dtype;
 
 typedef struct {
     const char *name; /* as in a safetensors file */
     int bytes;
-    /* Stored elements need not be aligned. Narrowing rounds to nearest even, and a quantised type saturates. */
+    /* Stored elements need not be aligned. Narrowing rounds to nearest even, and all but floats saturate. */
     void (*to_floats)(float *to, const void *from, int64_t count);
     void (*from_floats)(void *to, const float *from, int64_t count);
     uint32_t exponent_bits;      /* all set in an infinity or a NaN; 0 if it has neither */
@@ -22,6 +35,16 @@ typedef struct {
 } ci_dtype_facts;
 
 extern const ci_dtype_facts ci_dtypes[CI_DTYPE_COUNT];
+
+/* What a model file calls the whole types, after "float" for all the others. It ends in NULL. */
+extern const char *const ci_kind_names[];
+/* CI_F32 for "float". */
+static inline ci_dtype ci_dtype_of_kind(int kind) { return kind ? (ci_dtype)(CI_BOOL + kind - 1) : CI_F32; }
+const char *ci_kind_name(ci_dtype dtype);
+
+/* Between the public types and ours. To the caller, all but the whole ones are float32. */
+ci_dtype ci_dtype_from_user(cinfer_dtype dtype);
+cinfer_dtype ci_dtype_for_user(ci_dtype dtype);
 
 bool ci_is_finite(const void *element, ci_dtype dtype);
 
@@ -46,6 +69,8 @@ CI_C_END
 
 static inline size_t ci_dtype_size(ci_dtype dtype) { return (size_t)ci_dtypes[dtype].bytes; }
 static inline bool ci_is_quantized(ci_dtype dtype) { return ci_dtypes[dtype].quantized; }
+CI_INLINE bool ci_is_whole(ci_dtype dtype) { return dtype >= CI_BOOL; }
+static inline bool ci_is_float(ci_dtype dtype) { return dtype <= CI_BF16; }
 /* Elements in the 16 bytes that a GPU moves at once. */
 static inline int ci_dtype_lanes(ci_dtype dtype) { return 16 / ci_dtypes[dtype].bytes; }
 
@@ -55,6 +80,16 @@ static inline void ci_to_floats(float *to, const void *from, ci_dtype dtype, int
 static inline void ci_from_floats(void *to, ci_dtype dtype, const float *from, int64_t count) {
     ci_dtypes[dtype].from_floats(to, from, count);
 }
+
+/* The nearest number that a whole type holds. For a boolean that is 1, unless x is 0. */
+CI_INLINE int64_t ci_saturate(int64_t x, ci_dtype dtype) {
+    return dtype == CI_BOOL  ? x != 0
+           : dtype == CI_U8  ? ci_min(ci_max(x, 0), UINT8_MAX)
+           : dtype == CI_I32 ? ci_min(ci_max(x, INT32_MIN), INT32_MAX)
+                             : x;
+}
+/* Towards zero. What int64 can't hold becomes its nearest end, and a NaN its lowest, which is no index. */
+CI_INLINE int64_t ci_truncate(float x) { return x >= 0x1p63f ? INT64_MAX : x > -0x1p63f ? (int64_t)x : INT64_MIN; }
 
 /* The nearest whole number within the bounds, and the nearest e4m3 number. Halves go to even, and a NaN passes. Adding
  * a large power of two leaves a float just the bits that are wanted. */

@@ -111,6 +111,7 @@ typedef struct ci_layer_type {
     bool (*is_left_out)(const ci_node *node, const struct ci_device *device);
     /* Optional: the element type that it needs of an input, or gives its result for CI_RESULT. Without this rule all
      * have the type that the node's precision stores. It may go by its inputs' types, and by its result's for an input.
+     * The planner never converts between floats and whole numbers: it refuses the layer.
      * A quantised result has the quantum that the shape rule set, or else that of the first input. */
     ci_dtype (*dtype)(const ci_node *node, int input);
     ci_layout layout;
@@ -122,6 +123,8 @@ typedef struct ci_layer_type {
     int (*joined_axis)(const ci_node *node);
     /* Optional: what it does to scores, which tells whether an output needs a softmax. Views keep them. */
     ci_score_effect (*scores)(const void *attrs);
+    /* If its kernels report faults: sets this thread's message for such a value. */
+    void (*explain_fault)(const ci_node *node, int64_t value);
     /* Optional: multiplications and additions in one run. */
     double (*flops)(const ci_node *node);
     /* Ends in NULL. The first is the plain CPU one that defines the layer. */

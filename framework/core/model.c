@@ -83,6 +83,10 @@ int cinfer_model_input_shape(const cinfer_model *model, int input, int64_t shape
     return declared->rank;
 }
 
+cinfer_dtype cinfer_model_input_dtype(const cinfer_model *model, int input) {
+    return ci_dtype_for_user(has_input(model, input) ? model->inputs[input].dtype : CI_F32);
+}
+
 const char *cinfer_model_output_name(const cinfer_model *model, int output) { return output_at(model, output)->name; }
 
 cinfer_task cinfer_model_task(const cinfer_model *model, int output) { return output_at(model, output)->task; }

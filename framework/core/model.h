@@ -19,7 +19,7 @@ typedef struct ci_weight {
     ci_dtype dtype;
     ci_shape shape;
     const void *data; /* row-major and possibly unaligned: read it with ci_weight_read */
-    /* If set, the file's name for a type that we can't read, such as "I64". The shape is then [0]. */
+    /* If set, the file's name for a type that we can't read, such as "F64". The shape is then [0]. */
     const char *foreign_type;
     /* Of a quantised one: NAME_scale, a factor for each index of its first axis or one for all. */
     const struct ci_weight *scales;
@@ -41,6 +41,7 @@ typedef struct {
 typedef struct {
     ci_shape shape;                      /* -1 where the caller chooses */
     const char *size_names[CI_MAX_RANK]; /* of those sizes; equal names must get equal sizes */
+    ci_dtype dtype;                      /* a whole type, or CI_F32 for any floats */
     const struct ci_recipe *recipe;      /* the "image" key, or NULL */
 } ci_input;
 

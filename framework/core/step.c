@@ -20,10 +20,10 @@ cinfer_status ci_bind_weight(ci_node *node, int slot, const char *suffix, bool r
     if (!weight && required)
         return ci_fail(CINFER_ERROR_FORMAT, "weight \"%s\" is missing; it should be %s", name,
                        ci_shape_text(&shape).text);
-    if (weight && weight->foreign_type)
+    if (weight && (weight->foreign_type || (ci_is_whole(weight->dtype) && node->type->layout != CI_LAYOUT_WEIGHT)))
         return ci_fail(CINFER_ERROR_FORMAT,
                        "weight \"%s\" is %s, but only F32, F16 and BF16 can be read, or I8 and F8_E4M3 with scales",
-                       name, weight->foreign_type);
+                       name, weight->foreign_type ? weight->foreign_type : ci_dtypes[weight->dtype].name);
     if (weight && ci_is_quantized(weight->dtype) && !weight->scales)
         return ci_fail(
             CINFER_ERROR_FORMAT,

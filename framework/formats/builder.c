@@ -93,9 +93,9 @@ cinfer_status cinfer_builder_add_output(cinfer_builder *builder, const char *jso
 
 static cinfer_status describe_weight(const cinfer_tensor *tensor, ci_weight *weight) {
     if (!tensor->data || tensor->memory != CINFER_HOST || tensor->layout != CINFER_NCHW ||
-        (tensor->dtype != CINFER_FLOAT32 && tensor->dtype != CINFER_FLOAT16))
-        return ci_fail(CINFER_ERROR_ARGUMENT, "it must have row-major float32 or float16 data on the host");
-    weight->dtype = tensor->dtype == CINFER_FLOAT16 ? CI_F16 : CI_F32;
+        (unsigned)tensor->dtype > CINFER_BOOL)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "it must have row-major data of a known dtype on the host");
+    weight->dtype = ci_dtype_from_user(tensor->dtype);
     return ci_shape_from_user(tensor, &weight->shape);
 }
 

@@ -57,7 +57,10 @@ static cinfer_status parse_input_shape(ci_pool *pool, const cJSON *list, ci_inpu
 
 static cinfer_status parse_input(ci_pool *pool, const cJSON *object, ci_input *input) {
     static const char *const keys[] = {"name", "shape", "image", NULL};
-    CI_TRY(ci_attrs_parse(object, NULL, keys, NULL));
+    static const ci_attr dtype[] = {{"dtype", CI_ATTR_CHOICE, 0, "", .choices = ci_kind_names}, {0}};
+    int kind = 0;
+    CI_TRY(ci_attrs_parse(object, dtype, keys, &kind));
+    input->dtype = ci_dtype_of_kind(kind);
     CI_TRY(parse_input_shape(pool, ci_json_get(object, "shape"), input));
     const cJSON *image = ci_json_get(object, "image");
     return image ? ci_recipe_parse(pool, image, &input->shape, &input->recipe) : CINFER_OK;

@@ -66,7 +66,7 @@ static cinfer_status parse_shape(const cJSON *list, ci_shape *shape) {
 }
 
 static cinfer_status parse_tensor(ci_pool *pool, const cJSON *entry, extent *place) {
-    static const ci_dtype readable[] = {CI_F32, CI_F16, CI_BF16, CI_Q8, CI_E4M3};
+    static const ci_dtype readable[] = {CI_F32, CI_F16, CI_BF16, CI_Q8, CI_E4M3, CI_BOOL, CI_U8, CI_I32, CI_I64};
     const char *type;
     CI_TRY(ci_json_string(entry, "dtype", true, &type));
     const cJSON *offsets = ci_json_get(entry, "data_offsets");

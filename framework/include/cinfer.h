@@ -25,7 +25,8 @@ typedef enum cinfer_status {
     CINFER_ERROR_UNSUPPORTED = 4, /* a valid request that this build, device or backend can't meet */
     CINFER_ERROR_MEMORY = 5,      /* host or device memory ran out */
     CINFER_ERROR_DEVICE = 6,      /* the GPU is absent or has failed */
-    CINFER_ERROR_OVERFLOW = 7     /* finite input gave a non-finite result in fp16 */
+    CINFER_ERROR_OVERFLOW = 7,    /* finite input gave a non-finite result in fp16 */
+    CINFER_ERROR_VALUE = 8        /* the input led to an index out of range, or to an integer division by zero */
 } cinfer_status;
 
 /* The message of this thread's latest failure. It lives until the thread's next failure. */
@@ -42,7 +43,8 @@ typedef enum cinfer_dtype {
     CINFER_UINT8 = 2,
     CINFER_INT32 = 3,
     CINFER_INT64 = 4,
-    CINFER_BOOL = 5 /* one byte, 0 or 1 */
+    CINFER_BOOL = 5,       /* one byte, 0 or 1 */
+    CINFER_OWN_DTYPE = 255 /* for an output of cinfer_net_prepare, which puts in the result's own type */
 } cinfer_dtype;
 typedef enum cinfer_layout { CINFER_NCHW = 0 /* row-major, any rank */, CINFER_NHWC = 1 /* rank 4 */ } cinfer_layout;
 typedef enum cinfer_memory { CINFER_HOST = 0, CINFER_DEVICE = 1 } cinfer_memory;
@@ -81,6 +83,8 @@ int cinfer_model_input_count(const cinfer_model *model);
 const char *cinfer_model_input_name(const cinfer_model *model, int input);
 /* Returns the rank. A size that the caller chooses, such as the batch, is -1. */
 int cinfer_model_input_shape(const cinfer_model *model, int input, int64_t shape[CINFER_MAX_RANK]);
+/* CINFER_FLOAT32 for an input that takes floats. One of another type takes any, and rounds and saturates it. */
+cinfer_dtype cinfer_model_input_dtype(const cinfer_model *model, int input);
 int cinfer_model_output_count(const cinfer_model *model);
 const char *cinfer_model_output_name(const cinfer_model *model, int output);
 cinfer_task cinfer_model_task(const cinfer_model *model, int output);

@@ -74,13 +74,13 @@ void ci_run_items(cinfer_net *net, ci_item **items, int count, ci_run_rules rule
 
     if (batch)
         ci_batch_free(batch);
-    const bool overflowed = status == CINFER_ERROR_OVERFLOW;
+    const bool by_values = status == CINFER_ERROR_OVERFLOW || status == CINFER_ERROR_VALUE;
     rules.size = rules.lone_size;
     for (int i = 0; i < count; i++)
-        if (overflowed && count > 1) /* find the inputs that are to blame */
+        if (by_values && count > 1) /* find the inputs that are to blame */
             ci_run_items(net, &items[i], 1, rules);
         else
             ci_item_fail(items[i], status,
                          status == CINFER_ERROR_DEVICE ||
-                             (!overflowed && has_usual_size(items[i]->pipeline->model, &items[i]->form)));
+                             (!by_values && has_usual_size(items[i]->pipeline->model, &items[i]->form)));
 }

@@ -69,6 +69,9 @@ static ci_node *add_copy(const pass *p, ci_node *source, ci_dtype dtype, ci_orde
 /* Replaces an input that doesn't meet the need with a copy that does. */
 static cinfer_status adapt(pass *p, ci_node **input, need wanted, ci_dtype dtype) {
     ci_node *source = *input;
+    if (ci_is_whole(source->tensor.dtype) != ci_is_whole(dtype))
+        return ci_fail(CINFER_ERROR_FORMAT, "its input \"%s\" is %s, but must be %s: put a cast layer between them",
+                       source->layer->name, ci_kind_name(source->tensor.dtype), ci_kind_name(dtype));
     if (meets(p, source, wanted, dtype))
         return CINFER_OK;
     for (int i = p->copy_count - 1; i >= 0; i--)
@@ -169,12 +172,36 @@ static cinfer_status port_order(const ci_node *node, const cinfer_tensor *given,
     return CINFER_OK;
 }
 
-static ci_dtype port_dtype(const cinfer_tensor *given) { return given->dtype == CINFER_FLOAT16 ? CI_F16 : CI_F32; }
+/* To the layers, an input of whole numbers has the type that the model declares, whatever the caller gives. */
+static cinfer_status type_input(ci_node *port, const cinfer_tensor *given) {
+    const ci_dtype declared = port->model->inputs[port->index].dtype, dtype = ci_dtype_from_user(given->dtype);
+    port->tensor.dtype = ci_is_whole(declared) ? declared : dtype;
+    if (ci_is_whole(declared) || !ci_is_whole(dtype))
+        return CINFER_OK;
+    return ci_fail(CINFER_ERROR_ARGUMENT, "the tensor is %s, but the model takes floats", ci_kind_name(dtype));
+}
 
-/* A view has its source's type, unless it shows a copy of a port. */
+static cinfer_status add_output(pass *p, ci_node **output, const cinfer_tensor *given) {
+    const ci_dtype own = (*output)->tensor.dtype;
+    const ci_dtype dtype = ci_dtype_from_user(given->dtype == CINFER_OWN_DTYPE ? ci_dtype_for_user(own) : given->dtype);
+    if (ci_is_whole(dtype) && !ci_is_whole(own))
+        return ci_blame(*output, ci_fail(CINFER_ERROR_ARGUMENT, "it gives floats, but the tensor for it is %s",
+                                         ci_kind_name(dtype)));
+    ci_order order;
+    CI_TRY(port_order(*output, given, &order));
+    if ((*output)->is_port && ci_is_whole(own)) /* an input, which first takes its declared type */
+        CI_TRY(adapt(p, output, ANY, own));
+    if (!(*output = add_copy(p, *output, dtype, order, 1)))
+        return ci_no_memory();
+    (*output)->is_port = true;
+    return CINFER_OK;
+}
+
+/* A view has its source's type, unless it shows a copy of a port's floats. */
 static void choose_type(ci_node *node) {
     const ci_node *source = node->input_count ? node->inputs[0] : NULL;
-    const bool shows = source && node->type->layout == CI_LAYOUT_VIEW && !source->is_port;
+    const bool shows =
+        source && node->type->layout == CI_LAYOUT_VIEW && (!source->is_port || ci_is_whole(source->tensor.dtype));
     node->tensor.dtype = shows ? source->tensor.dtype : dtype_for(node, CI_RESULT);
     if (source && ci_is_quantized(node->tensor.dtype) && !node->tensor.quantum)
         node->tensor.quantum = source->tensor.quantum;
@@ -183,7 +210,7 @@ static void choose_type(ci_node *node) {
 cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const cinfer_tensor *outputs) {
     ci_node **layers = plan->nodes;
     const int layer_count = plan->node_count;
-    size_t most_copies = (size_t)plan->output_count;
+    size_t most_copies = 2 * (size_t)plan->output_count;
     for (int i = 0; i < layer_count; i++)
         most_copies += (size_t)layers[i]->input_count;
     pass p = {plan, ci_pool_alloc(&plan->pool, most_copies, sizeof(ci_node *)),
@@ -191,7 +218,7 @@ cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const c
     for (int i = 0; i < layer_count; i++) {
         layers[i]->index = i;
         if (layers[i]->is_port)
-            layers[i]->tensor.dtype = port_dtype(&inputs[i]);
+            CI_TRY(ci_blame(layers[i], type_input(layers[i], &inputs[i])));
         else
             choose_type(layers[i]);
     }
@@ -214,11 +241,9 @@ cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const c
         }
         append(plan, node);
     }
-    for (int i = 0; i < plan->output_count; i++) {
-        CI_TRY(port_order(plan->outputs[i], &outputs[i], &order));
-        if (!(plan->outputs[i] = add_copy(&p, plan->outputs[i], port_dtype(&outputs[i]), order, 1)))
-            return ci_no_memory();
-        plan->outputs[i]->is_port = true;
-    }
+    for (int i = 0; i < plan->output_count; i++)
+        CI_TRY(add_output(&p, &plan->outputs[i], &outputs[i]));
+    for (int i = 0; i < plan->input_count; i++)
+        plan->inputs[i]->tensor.dtype = ci_dtype_from_user(inputs[i].dtype);
     return ci_link_readers(plan);
 }

@@ -2,6 +2,7 @@
 #include "plan/passes.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 cinfer_status ci_blame(const ci_node *node, cinfer_status status) {
     if (status)
@@ -78,6 +79,10 @@ cinfer_status ci_plan_choose(ci_plan *plan) {
 static cinfer_status fill_constant(const void *argument, void *memory) {
     const ci_node *node = argument;
     const int64_t count = ci_shape_count(&node->tensor.shape);
+    if (ci_is_whole(node->tensor.dtype)) {
+        memcpy(memory, node->weights[0]->data, (size_t)count * ci_dtype_size(node->tensor.dtype));
+        return CINFER_OK;
+    }
     float floats[1024];
     for (int64_t at = 0; at < count; at += CI_COUNT(floats)) {
         const int64_t some = ci_min(count - at, CI_COUNT(floats));

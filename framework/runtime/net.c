@@ -65,15 +65,18 @@ static cinfer_status note_missing_fp8(cinfer_net *net) {
 
 static cinfer_status start_gpu(cinfer_net *net) {
     int previous;
-    void *flag = NULL;
+    void *flag = NULL, *fault = NULL;
     CI_TRY(ci_net_enter(net, &previous));
     cinfer_status status = ci_gpu_stream_create(true, &net->own_stream);
     if (!status)
         status = ci_gpu_stream_create(false, &net->planning_stream);
     if (!status)
         status = ci_gpu_alloc_pinned(sizeof(int), &flag);
+    if (!status)
+        status = ci_gpu_alloc_pinned(sizeof(ci_fault), &fault);
     net->context.stream = net->own_stream;
     net->context.overflow = flag;
+    net->context.fault = fault ? memset(fault, 0, sizeof(ci_fault)) : &net->fault;
     ci_net_leave(net, previous);
     return status;
 }
@@ -108,6 +111,7 @@ static cinfer_status create(const cinfer_model *model, const cinfer_options *opt
         return ci_no_memory();
     net->model = ci_model_retain(model);
     net->context.device.index = -1;
+    net->context.fault = &net->fault;
     const cinfer_status status = start(net, options, original);
     if (status)
         cinfer_net_free(net);
@@ -134,6 +138,8 @@ static void free_device_state(cinfer_net *net) {
     ci_buffer_free(&net->context.device, &net->arena);
     ci_buffer_free(&net->context.device, &net->staging);
     ci_gpu_free_pinned(net->context.overflow);
+    if (net->context.fault != &net->fault)
+        ci_gpu_free_pinned(net->context.fault);
     ci_gpu_stream_free(net->own_stream);
     ci_gpu_stream_free(net->planning_stream);
     ci_gpu_mark_free(net->latest_run);

@@ -30,6 +30,7 @@ struct cinfer_net {
     int output_count;
     ci_ready_plan plans[CI_MAX_PLANS]; /* the most recently used first */
     int plan_count;
+    ci_fault fault;    /* on the CPU */
     ci_buffer arena;   /* shared by the plans */
     ci_buffer staging; /* device copies of the caller's host tensors */
 };

@@ -7,10 +7,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-static cinfer_status check_format(const cinfer_tensor *tensor, const char *role, int index) {
-    if ((unsigned)tensor->dtype > CINFER_FLOAT16 || (unsigned)tensor->layout > CINFER_NHWC ||
-        (unsigned)tensor->memory > CINFER_DEVICE)
-        return ci_fail(CINFER_ERROR_ARGUMENT, "%s %d has an unknown dtype, layout or memory", role, index);
+static cinfer_status check_format(const cinfer_tensor *tensor, bool is_output, int index) {
+    if (((unsigned)tensor->dtype > CINFER_BOOL && !(is_output && tensor->dtype == CINFER_OWN_DTYPE)) ||
+        (unsigned)tensor->layout > CINFER_NHWC || (unsigned)tensor->memory > CINFER_DEVICE)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "%s %d has an unknown dtype, layout or memory",
+                       is_output ? "output" : "input", index);
     return CINFER_OK;
 }
 
@@ -23,18 +24,24 @@ static cinfer_status check_tensors(const cinfer_net *net, const cinfer_tensor *i
         return ci_fail(CINFER_ERROR_ARGUMENT, "%s gives %d output(s), but there is room for %d", net->model->source,
                        net->output_count, output_count);
     for (int i = 0; i < input_count; i++) {
-        CI_TRY(check_format(&inputs[i], "input", i));
+        CI_TRY(check_format(&inputs[i], false, i));
         if (inputs[i].rank < 0 || inputs[i].rank > CI_MAX_RANK)
             return ci_fail(CINFER_ERROR_ARGUMENT, "input %d has rank %d, but the most is %d", i, inputs[i].rank,
                            CI_MAX_RANK);
     }
     for (int i = 0; outputs && i < output_count; i++)
-        CI_TRY(check_format(&outputs[i], "output", i));
+        CI_TRY(check_format(&outputs[i], true, i));
     return CINFER_OK;
 }
 
 static bool same_format(const cinfer_tensor *a, const cinfer_tensor *b) {
     return a->dtype == b->dtype && a->layout == b->layout;
+}
+
+static cinfer_tensor resolved(const ci_plan *plan, int output, cinfer_tensor given) {
+    if (given.dtype == CINFER_OWN_DTYPE)
+        given.dtype = ci_dtype_for_user(plan->outputs[output]->inputs[0]->tensor.dtype);
+    return given;
 }
 
 static bool serves(const ci_ready_plan *ready, const cinfer_tensor *inputs, const cinfer_tensor *outputs) {
@@ -44,9 +51,11 @@ static bool serves(const ci_ready_plan *ready, const cinfer_tensor *inputs, cons
         if (!same_format(port, &inputs[i]) || port->rank != inputs[i].rank ||
             memcmp(port->shape, inputs[i].shape, (size_t)port->rank * sizeof port->shape[0]) != 0)
             return false;
-    for (int i = 0; i < ready->plan->output_count; i++, port++)
-        if (!same_format(port, outputs ? &outputs[i] : &default_output))
+    for (int i = 0; i < ready->plan->output_count; i++, port++) {
+        const cinfer_tensor wanted = resolved(ready->plan, i, outputs ? outputs[i] : default_output);
+        if (!same_format(port, &wanted))
             return false;
+    }
     return true;
 }
 
@@ -152,6 +161,8 @@ static cinfer_status make(cinfer_net *net, const cinfer_tensor *inputs, const ci
     if (net->context.device.index >= 0)
         CI_TRY(ci_gpu_wait_for_mark(net->latest_run)); /* it may still use the arena */
     CI_TRY(ci_plan_create(net->model, net->options, &net->context, inputs, ready->ports + input_count, &ready->plan));
+    for (size_t i = 0; i < output_count; i++)
+        ready->ports[input_count + i].dtype = resolved(ready->plan, (int)i, ready->ports[input_count + i]).dtype;
     if (net->context.tune)
         CI_TRY(ci_plan_tune(ready->plan, time_chain, &(trial){net, ready}));
     else if (net->context.device.index >= 0)
@@ -196,6 +207,7 @@ cinfer_status cinfer_net_prepare(cinfer_net *net, const cinfer_tensor *inputs, i
     ci_net_leave(net, previous);
     for (int i = 0; !status && outputs && i < output_count; i++) {
         const ci_shape *shape = &ready->plan->outputs[i]->tensor.shape;
+        outputs[i].dtype = ready->ports[input_count + i].dtype;
         outputs[i].rank = shape->rank;
         memcpy(outputs[i].shape, shape->dims, sizeof shape->dims);
     }

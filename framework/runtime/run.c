@@ -56,6 +56,8 @@ static cinfer_status check_port(const ci_device *device, const ci_node *port, co
     const ci_shape *shape = &port->tensor.shape;
     if (given->rank != shape->rank || memcmp(given->shape, shape->dims, (size_t)shape->rank * sizeof(int64_t)) != 0)
         return ci_fail(CINFER_ERROR_ARGUMENT, "the tensor for it must be %s", ci_shape_text(shape).text);
+    if (given->dtype == CINFER_OWN_DTYPE)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "the tensor's dtype is still CINFER_OWN_DTYPE");
     if (!given->data || (uintptr_t)given->data % ci_dtype_size(port->tensor.dtype))
         return ci_fail(CINFER_ERROR_ARGUMENT, "the tensor's data is %s", given->data ? "misaligned" : "null");
     if (given->memory == CINFER_HOST)
@@ -74,6 +76,17 @@ static bool uses_fp16(const ci_plan *plan) {
     return false;
 }
 
+/* A fault that is not this plan's comes from an asynchronous run that ended late. */
+static cinfer_status report_fault(const ci_plan *plan) {
+    const ci_fault *fault = plan->context->fault;
+    for (int i = 0; fault->node && i < plan->node_count; i++)
+        if (plan->nodes[i] == fault->node) {
+            fault->node->type->explain_fault(fault->node, fault->value);
+            return ci_blame(fault->node, CINFER_ERROR_VALUE);
+        }
+    return CINFER_OK;
+}
+
 static cinfer_status run_plan(cinfer_net *net, ci_ready_plan *ready, const call *c) {
     ci_plan *plan = ready->plan;
     ci_context *context = &net->context;
@@ -88,9 +101,14 @@ static cinfer_status run_plan(cinfer_net *net, ci_ready_plan *ready, const call 
         if (staged && i < c->input_count)
             CI_TRY(ci_gpu_copy(port->tensor.data, given->data, port_bytes(port), context->stream));
     }
-    if (!gpu || !c->blocking) {
+    if (!c->blocking) {
         CI_TRY(ci_enqueue(ready));
-        return gpu && !ci_gpu_is_capturing(c->stream) ? ci_gpu_mark(&net->latest_run, c->stream) : CINFER_OK;
+        return ci_gpu_is_capturing(c->stream) ? CINFER_OK : ci_gpu_mark(&net->latest_run, c->stream);
+    }
+    context->fault->node = NULL;
+    if (!gpu) {
+        CI_TRY(ci_enqueue(ready));
+        return report_fault(plan);
     }
 
     *context->overflow = 0;
@@ -100,6 +118,7 @@ static cinfer_status run_plan(cinfer_net *net, ci_ready_plan *ready, const call 
             CI_TRY(ci_gpu_copy(c->outputs[i].data, plan->outputs[i]->tensor.data, port_bytes(plan->outputs[i]),
                                context->stream));
     CI_TRY(ci_gpu_wait(context->stream));
+    CI_TRY(report_fault(plan));
     return *context->overflow && uses_fp16(plan) ? ci_explain_overflow(plan) : CINFER_OK;
 }
 

@@ -1,21 +1,6 @@
 /* The layers that combine two tensors element by element. */
 #include "kernels/elementwise/elementwise.h"
 
-static cinfer_status shape(ci_node *node) {
-    const ci_shape *a = &ci_input_of(node, 0)->shape, *b = &ci_input_of(node, 1)->shape;
-    const ci_shape *shorter = a->rank < b->rank ? a : b;
-    ci_shape *out = &node->tensor.shape;
-    *out = shorter == a ? *b : *a;
-    for (int i = 0; i < shorter->rank; i++) {
-        int64_t *size = &out->dims[out->rank - shorter->rank + i];
-        if (*size != shorter->dims[i] && *size != 1 && shorter->dims[i] != 1)
-            return ci_bad_shape("its inputs are %s and %s, which don't broadcast", ci_shape_text(a).text,
-                                ci_shape_text(b).text);
-        *size = ci_max(*size, shorter->dims[i]);
-    }
-    return CINFER_OK;
-}
-
 #define BINARY_TYPE(stem, operation, text)                                                                             \
     static cinfer_status run_##stem(ci_step *step) {                                                                   \
         return ci_finish_elementwise(step, operation, ci_input_of(step->node, 1), NULL);                               \
@@ -26,7 +11,7 @@ static cinfer_status shape(ci_node *node) {
                                             .help = text ", with NumPy's broadcasting.",                               \
                                             .min_inputs = 2,                                                           \
                                             .max_inputs = 2,                                                           \
-                                            .shape = shape,                                                            \
+                                            .shape = ci_broadcast_shape,                                               \
                                             .impls = stem##_impls}
 
 BINARY_TYPE(add, CI_ADD, "Adds its inputs");

@@ -7,6 +7,49 @@ cinfer_status ci_same_shape(ci_node *node) {
     return CINFER_OK;
 }
 
+cinfer_status ci_broadcast_shape(ci_node *node) {
+    ci_shape *out = &node->tensor.shape;
+    *out = ci_input_of(node, 0)->shape;
+    for (int input = 1; input < node->input_count; input++) {
+        const ci_shape a = *out, *b = &ci_input_of(node, input)->shape, *shorter = a.rank < b->rank ? &a : b;
+        *out = shorter == b ? a : *b;
+        for (int i = 0; i < shorter->rank; i++) {
+            int64_t *size = &out->dims[out->rank - shorter->rank + i];
+            if (*size != shorter->dims[i] && *size != 1 && shorter->dims[i] != 1)
+                return ci_bad_shape("its inputs are %s and %s, which don't broadcast", ci_shape_text(&a).text,
+                                    ci_shape_text(b).text);
+            *size = ci_max(*size, shorter->dims[i]);
+        }
+    }
+    return CINFER_OK;
+}
+
+ci_dtype ci_common_type(const ci_node *node, int first) {
+    ci_dtype widest = CI_BOOL;
+    for (int i = first; i < node->input_count; i++) {
+        if (!ci_is_whole(ci_input_of(node, i)->dtype))
+            return ci_precision_dtypes[node->precision];
+        widest = (ci_dtype)ci_max(widest, ci_input_of(node, i)->dtype);
+    }
+    return widest;
+}
+
+ci_dtype ci_keeps_whole(const ci_node *node, int input) {
+    return input == CI_RESULT ? ci_common_type(node, 0) : node->tensor.dtype;
+}
+
+ci_dtype ci_type_as_given(const ci_node *node, int input) {
+    const ci_dtype given = ci_input_of(node, input)->dtype;
+    return ci_is_quantized(given) ? ci_precision_dtypes[node->precision] : given;
+}
+
+bool ci_has_only_floats(const ci_node *node) {
+    for (int i = 0; i < node->input_count; i++)
+        if (!ci_is_float(ci_input_of(node, i)->dtype))
+            return false;
+    return ci_is_float(node->tensor.dtype);
+}
+
 ci_score_effect ci_keeps_scores(const void *attrs) {
     (void)attrs;
     return CI_KEEPS_SCORES;

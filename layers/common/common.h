@@ -38,6 +38,16 @@ cinfer_status ci_need_image(const ci_node *node);
 cinfer_status ci_need_axis(const ci_node *node, int64_t axis);
 /* The set of the first input's axes that a list names, each once. */
 cinfer_status ci_axis_set(const ci_node *node, const ci_ints *axes, unsigned *set);
+/* The shape rule of a layer whose inputs broadcast against each other. */
+cinfer_status ci_broadcast_shape(ci_node *node);
+/* The widest type of the inputs from `first` on if all are whole, else what the node's precision stores. */
+ci_dtype ci_common_type(const ci_node *node, int first);
+/* The type rule of a layer that only moves values, whole ones included. */
+ci_dtype ci_keeps_whole(const ci_node *node, int input);
+/* An input's own type, so that reading it rounds nothing. For a quantised one, what the node's precision stores. */
+ci_dtype ci_type_as_given(const ci_node *node, int input);
+/* Are its inputs and its result neither whole nor quantised? */
+bool ci_has_only_floats(const ci_node *node);
 /* The shape that a list of at most CI_MAX_RANK sizes gives. */
 cinfer_status ci_shape_of_list(const ci_ints *list, ci_shape *shape);
 

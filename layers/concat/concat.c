@@ -1,4 +1,5 @@
 #include "kernels/elementwise/elementwise.h"
+#include "quantize/quantize.h"
 
 static const ci_attr attrs[] = {
     {"axis", CI_ATTR_INT, 0, "1", -CI_MAX_RANK, CI_MAX_RANK - 1, "The one axis on which the inputs' sizes may differ."},
@@ -22,6 +23,10 @@ static cinfer_status shape(ci_node *node) {
         node->tensor.shape.dims[axis] = ci_min(node->tensor.shape.dims[axis] + part->dims[axis], INT64_MAX / 2);
     }
     return CINFER_OK;
+}
+
+static ci_dtype dtype(const ci_node *node, int input) {
+    return ci_is_whole(ci_input_of(node, 0)->dtype) ? ci_keeps_whole(node, input) : ci_keeps_8_bits(node, input);
 }
 
 /* Does the input already lie in the output, from `start` on? */
@@ -75,6 +80,7 @@ const ci_layer_type ci_concat_type = {
     .attrs = attrs,
     .attrs_size = sizeof(int),
     .shape = shape,
+    .dtype = dtype,
     .joined_axis = joined_axis,
     .scores = ci_keeps_scores,
     .impls = impls,

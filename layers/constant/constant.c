@@ -8,11 +8,17 @@ static cinfer_status shape(ci_node *node) {
     return ci_bind_weight(node, 0, "value", true, node->tensor.shape);
 }
 
+static ci_dtype dtype(const ci_node *node, int input) {
+    (void)input;
+    return ci_is_whole(node->weights[0]->dtype) ? node->weights[0]->dtype : ci_precision_dtypes[node->precision];
+}
+
 const ci_layer_type ci_constant_type = {
     .name = "constant",
-    .help = "A stored tensor. Weights: `value`, of the given shape.",
+    .help = "A stored tensor. Weights: `value`, of the given shape. It may also be BOOL, U8, I32 or I64.",
     .attrs = attrs,
     .attrs_size = sizeof(ci_ints),
     .shape = shape,
+    .dtype = dtype,
     .layout = CI_LAYOUT_WEIGHT,
 };

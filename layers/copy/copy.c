@@ -1,5 +1,6 @@
 /* The planner puts a copy wherever a tensor must change its strides or element type, and at each port. */
 #include "kernels/elementwise/elementwise.h"
+#include "kernels/typed/typed.h"
 
 extern const ci_impl ci_copy_tiled_cpu, ci_copy_cuda;
 
@@ -24,6 +25,8 @@ static void copy_run(const void *argument, const ci_run *run) {
 }
 
 static cinfer_status run(ci_step *step) {
+    if (!ci_has_only_floats(step->node))
+        return ci_compute_typed(step, CI_CONVERT);
     copying c = {&step->node->tensor, ci_input_of(step->node, 0)};
     c.walk = ci_walk_of((const ci_tensor *[CI_MAX_WALKED]){c.to, c.from}, CI_ALL_AXES);
     ci_walk_in_parallel(step, &c.walk, 4096, 1, copy_run, &c);
@@ -40,6 +43,7 @@ const ci_layer_type ci_copy_type = {
     .min_inputs = 1,
     .max_inputs = 1,
     .shape = ci_same_shape,
+    .dtype = ci_keeps_whole,
     .layout = CI_LAYOUT_FOLLOW,
     .scores = ci_keeps_scores,
     .impls = impls,

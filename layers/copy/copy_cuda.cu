@@ -1,5 +1,6 @@
 #include "kernels/elementwise/elementwise.h"
 #include "kernels/parts/ptx.cuh"
+#include "kernels/typed/typed.h"
 
 namespace {
 
@@ -51,6 +52,8 @@ bool moves_in_fours(const ci_node *to, const ci_node *from, const ci_walk &walk)
 void propose(ci_step *step) { ci_offer(step, ci_roofline(step, ci_elementwise_share(step, step->node) / 2, 1)); }
 
 cinfer_status run(ci_step *step) {
+    if (!ci_has_only_floats(step->node))
+        return ci_compute_typed(step, CI_CONVERT);
     const ci_node *to = step->node, *from = to->inputs[0];
     const ci_tensor *const tensors[CI_MAX_WALKED] = {&to->tensor, &from->tensor};
     const ci_walk walk = ci_walk_of(tensors, CI_ALL_AXES);

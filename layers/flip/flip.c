@@ -31,6 +31,7 @@ const ci_layer_type ci_flip_type = {
     .attrs = attrs,
     .attrs_size = sizeof(ci_ints),
     .shape = shape,
+    .dtype = ci_keeps_whole,
     .scores = ci_keeps_scores,
     .impls = impls,
 };

@@ -19,7 +19,8 @@ static double tolerance_of(const ci_plan *plan) {
     for (int i = 0; i < plan->node_count; i++)
         if (plan->nodes[i]->tensor.dtype == CI_BF16)
             return BF16_TOLERANCE;
-        else if (plan->nodes[i]->tensor.dtype != CI_F32 || plan->nodes[i]->precision != CI_FP32)
+        else if ((plan->nodes[i]->tensor.dtype != CI_F32 && !ci_is_whole(plan->nodes[i]->tensor.dtype)) ||
+                 plan->nodes[i]->precision != CI_FP32)
             tolerance = FP16_TOLERANCE;
     return tolerance;
 }
@@ -83,13 +84,14 @@ cinfer_status compare_results(const layer_case *c, const ci_plan *plan, const re
         const int64_t count = ci_shape_count(shape);
         if (root_mean_square(wanted->values[i], count) == 0)
             return test_fail("the oracle's output %d has no finite value but 0, so it checks nothing", i);
+        const bool exact = ci_is_whole(plan->outputs[i]->inputs[0]->tensor.dtype);
         /* A few values can all be near 0 by chance, so tiny images are judged together. */
         const int64_t size = shape->rank && count / shape->dims[0] >= 16 ? count / shape->dims[0] : count;
         const ci_rounding rounding = rounding_of(plan->outputs[i]);
         if (rounding.step)
             CI_TRY(compare_rounded(got->values[i], wanted->values[i], count, rounding));
         for (int64_t image = 0; !rounding.step && image < count / size; image++)
-            if (compare_image(got->values[i], wanted->values[i], image * size, size, tolerance_of(plan),
+            if (compare_image(got->values[i], wanted->values[i], image * size, size, exact ? 0 : tolerance_of(plan),
                               case_says(c, "nan"))) {
                 ci_error_prefix("output %d %s, image %" PRId64, i, ci_shape_text(shape).text, image);
                 return CINFER_ERROR_FORMAT;

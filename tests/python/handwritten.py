@@ -10,7 +10,7 @@ import cinfer
 
 def run_layers(folder, layers, inputs, weights=None, device="cpu", precision="fp32"):
     """Gives the last layer's result. Inputs are named x0, x1, ..., and layers l0, l1, ...; the first reads them all."""
-    inputs = [np.asarray(x, np.float32) for x in inputs]
+    inputs = [x if x.dtype.kind in "biu" else x.astype(np.float32) for x in map(np.asarray, inputs)]
     names = [f"x{i}" for i in range(len(inputs))]
     layers = [{"name": f"l{i}", **layer} for i, layer in enumerate(layers)]
     layers[0].setdefault("inputs", [] if layers[0]["type"] in ("constant", "range") else names)
@@ -21,6 +21,9 @@ def run_layers(folder, layers, inputs, weights=None, device="cpu", precision="fp
         "layers": layers,
         "outputs": [{"layer": layers[-1]["name"]}],
     }
+    for entry, x in zip(model["inputs"], inputs, strict=True):
+        if x.dtype.kind != "f":
+            entry["dtype"] = x.dtype.name
     if weights:
         model["weights"] = "model.safetensors"
         save_file({name: np.array(w, np.float32, order="C") for name, w in weights.items()}, folder / model["weights"])

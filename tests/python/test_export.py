@@ -161,20 +161,20 @@ def test_one_message_lists_every_missing_operation_with_its_module(path):
     class Odd(nn.Module):
         def __init__(self):
             super().__init__()
-            self.unfold, self.volume = nn.Unfold(2), nn.Conv3d(1, 1, 1)
+            self.leak, self.volume = nn.RReLU(), nn.Conv3d(1, 1, 1)
             self.pool = nn.AdaptiveMaxPool2d(2, return_indices=True)
 
         def forward(self, x):
-            return self.unfold(self.volume(x[:, None])[:, 0]).cumsum(1), self.pool(x)[1], x.argmax(1)
+            return self.leak(self.volume(x[:, None])[:, 0]).cumprod(1), self.pool(x)[1], x.lgamma()
 
     with pytest.raises(cinfer.ExportError) as raised:
         cinfer.export(Odd(), path, X[:1])
     assert str(raised.value).splitlines()[1:] == [
         "  conv3d in volume",
-        "  im2col in unfold",
-        "  cumsum in the top module",
+        "  rrelu in leak",
+        "  cumprod in the top module",
         "  adaptive_max_pool2d (index outputs) in pool",
-        "  argmax in the top module",
+        "  lgamma in the top module",
     ]
     assert not path.exists()
 

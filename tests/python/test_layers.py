@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -12,6 +13,15 @@ from handwritten import run_layers
 
 IMAGE = (2, 6, 7, 9)
 CASES = []
+
+
+class Whole(NamedTuple):
+    """An input of integers from `low` up to `high`."""
+
+    shape: tuple
+    low: int = -50
+    high: int = 50
+    dtype: str = "int64"
 
 
 def case(kind, reference, *shapes, weights=None, values=(-3, 3), **attributes):
@@ -175,18 +185,94 @@ for mode in ["bilinear", "bicubic"]:
 case("range", lambda x: torch.arange(0.5, 12, 2).reshape(2, 3), shape=[2, 3], start=0.5, step=2)
 case("resize", lambda x: F.interpolate(x, None, 1.7), size=[11, 15], step=1 / 1.7, **RESIZES["nearest"])
 
+for to, zero, low, high in [("int8", 0, -128, 127), ("int8", -20, -128, 127), ("uint8", 37, 0, 255)]:
+    grid = (1 / 64, zero, low, high)
+    case(
+        "quantize", lambda x, g=grid: torch.fake_quantize_per_tensor_affine(x, *g), to=to, step=1 / 64, zero_point=zero
+    )
+case("quantize", lambda x: (x * 256).clamp(-448, 448).to(torch.float8_e4m3fn).float() / 256, to="fp8", step=1 / 256)
+
+HUGE = Whole(IMAGE, -(2**62), 2**62)
+for name in ["bool", "uint8", "int32", "int64"]:
+    case("cast", lambda x, to=name: x.to(getattr(torch, to)), values=(0, 200) if name == "uint8" else (-9, 9), to=name)
+    case("cast", lambda x, to=name: x.to(getattr(torch, to)), HUGE, to=name)
+case("cast", torch.Tensor.float, Whole(IMAGE, 0, 256, "uint8"), to="float")
+for name in ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]:
+    comparison = torch.eq if name == "equal" else getattr(torch, name)
+    case("compare", comparison, IMAGE, (6, 1, 9), function=name)
+    case("compare", comparison, Whole(IMAGE, 2**60, 2**60 + 3), Whole((9,), 2**60, 2**60 + 3), function=name)
+ARITHMETIC = {
+    **{name: getattr(torch, name) for name in ["add", "sub", "mul", "min", "max"]},
+    **{name: getattr(torch, f"bitwise_{name}") for name in ["and", "or", "xor"]},
+    "floor_div": torch.floor_divide,
+    "trunc_div": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+    "floor_mod": torch.remainder,
+    "trunc_mod": torch.fmod,
+}
+for name, operation in ARITHMETIC.items():
+    case("integer", operation, HUGE, Whole((6, 1, 9), 1, 9, "int32"), function=name)
+    case("integer", operation, Whole(IMAGE, dtype="int32"), Whole((9,), -9, 0, "int32"), function=name)
+    case("integer", operation, Whole(IMAGE, 0, 256, "uint8"), Whole((9,), 1, 256, "uint8"), function=name)
+case("integer", torch.logical_xor, *[Whole(IMAGE, 0, 2, "bool")] * 2, function="xor")
+case("integer", torch.pow, Whole(IMAGE, -4, 5), Whole((9,), -3, 12), function="pow")
+case("integer", torch.bitwise_left_shift, Whole(IMAGE), Whole((9,), 0, 50), function="shift_left")
+case("integer", torch.bitwise_right_shift, HUGE, Whole((9,), 0, 64), function="shift_right")
+case("where", torch.where, Whole((6, 1, 9), 0, 2, "bool"), IMAGE, (7, 1))
+case("where", torch.where, Whole(IMAGE, 0, 2, "bool"), HUGE, Whole((9,), dtype="int32"))
+case("cumsum", lambda x: x.cumsum(1), axis=1)
+case("cumsum", lambda x: x.cumsum(-1), Whole(IMAGE, 0, 2, "bool"))
+case("concat", lambda *x: torch.cat(x, 1), HUGE, Whole(IMAGE, dtype="int32"))
+case("argmax", lambda x: x.argmax(-1))
+case("argmax", lambda x: x.argmin(1, True), Whole(IMAGE, 0, 3), axis=1, smallest=True, keep_dims=True)
+case("top_k", lambda x: x.topk(30).indices, (3, 5000), k=30)
+case("top_k", lambda x: x.topk(4, 1, largest=False).indices, k=4, axis=1, smallest=True)
+case("top_k", lambda x: x.argsort(dim=-1, descending=True, stable=True), Whole((2, 99), 0, 9), k=99)
+case("gather", lambda table, ids: F.embedding(ids, table), (50, 8), Whole((2, 5), 0, 50))
+case("gather", lambda x, i: x[:, :, i], IMAGE, Whole((2, 3), -7, 7, "int32"), axis=2, negative=True)
+case("gather", lambda x, i: x[..., i], HUGE, Whole((), 0, 9), axis=-1)
+case("gather_elements", lambda x, i: x.gather(1, i), IMAGE, Whole((2, 11, 5, 9), 0, 6), axis=1)
+for mode, padding, corners in itertools.product(
+    ["bilinear", "nearest", "bicubic"], ["zeros", "border", "reflection"], [False, True]
+):
+    sampling = {"mode": mode, "padding": padding, "align_corners": corners}
+    case(
+        "grid_sample",
+        lambda *a, s=sampling: F.grid_sample(*a, *s.values()),
+        IMAGE,
+        (2, 8, 9, 2),
+        values=(-2, 2),
+        **sampling,
+    )
+for corners in [False, True]:
+    case(
+        "affine_grid",
+        lambda x, c=corners: F.affine_grid(x, [2, 1, 4, 7], c),
+        (2, 2, 3),
+        size=[4, 7],
+        align_corners=corners,
+    )
+case("unfold", lambda x: x.unfold(2, 3, 2), axis=2, size=3, step=2)
+case("unfold", lambda x: x.unfold(-1, 5, 1)[..., ::2], axis=-1, size=3, dilation=2)
+
 
 @pytest.mark.parametrize(("layer", "reference", "shapes", "weight_shapes", "values"), CASES)
 def test_layer(tmp_path, layer, reference, shapes, weight_shapes, values):
     random = np.random.default_rng(0)
-    inputs = [random.uniform(*values, shape).astype(np.float32) for shape in shapes]
+    inputs = [
+        random.integers(x.low, x.high, x.shape).astype(x.dtype)
+        if isinstance(x, Whole)
+        else random.uniform(*values, x).astype(np.float32)
+        for x in shapes
+    ]
     weights = {
         f"l0.{name}": random.uniform(0.5 if name == "running_var" else -1, 1, shape).astype(np.float32)
         for name, shape in weight_shapes.items()
     }
     wanted = reference(*(torch.from_numpy(x) for x in [*inputs, *weights.values()])).numpy()
     got = run_layers(tmp_path, [layer], inputs, weights)
-    assert got.shape == wanted.shape
+    assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+    if wanted.dtype.kind != "f":
+        np.testing.assert_array_equal(got, wanted)
     scale = math.sqrt(np.mean(np.square(wanted, dtype=np.float64)))
     np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5 * scale, equal_nan=False)
 

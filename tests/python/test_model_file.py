@@ -142,8 +142,8 @@ def test_changed_weights_are_seen_by_a_new_net_and_not_by_an_old_one(files):
         ('"weights"', '"Weights"', 'unknown key "Weights"'),
         (
             '"precision": "fp32"',
-            '"precision": "int8"',
-            '"precision" is "int8", but must be one of fp32, tf32, fp16, bf16',
+            '"precision": "int4"',
+            '"precision" is "int4", but must be one of fp32, tf32, fp16, bf16',
         ),
         ('"batch", 3', "-1, 3", 'input "image": "shape" is [-1,3,8,8], but must be'),
         ('"exif"', '"exiff"', 'input "image": unknown key "exiff"'),

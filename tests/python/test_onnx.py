@@ -155,7 +155,7 @@ def test_files_that_are_not_models(tmp_path):
         (whole[:30], "cut short"),
         (b"version https://git-lfs.github.com/spec/v1\n", "not an ONNX file"),
         (write_onnx(tmp_path / "bad.onnx", relu, 6).read_bytes(), "has opset 6"),
-        (write_onnx(tmp_path / "bad.onnx", relu.replace("float", "uint8")).read_bytes(), "floating-point"),
+        (write_onnx(tmp_path / "bad.onnx", relu.replace("float", "int16")).read_bytes(), "must be a tensor of floats"),
         (write_onnx(tmp_path / "bad.onnx", relu.replace("(x)", "(z)")).read_bytes(), '"z" is read before'),
     ]:
         (tmp_path / "bad.onnx").write_bytes(content)

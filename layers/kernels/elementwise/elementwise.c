@@ -1,6 +1,7 @@
 #include "kernels/elementwise/elementwise.h"
 
 #include "activation/functions.h"
+#include "kernels/typed/typed.h"
 
 enum { RUN = 512 };
 
@@ -70,6 +71,8 @@ cinfer_status ci_elementwise_on_cpu(ci_step *step, const ci_elementwise *job) {
 }
 
 cinfer_status ci_move(ci_step *step, const ci_tensor *to, const ci_tensor *from) {
+    if (!ci_is_float(to->dtype))
+        return ci_run_typed(step, (ci_typed){CI_CONVERT}, (const ci_tensor *[CI_MAX_WALKED]){to, from});
     const ci_elementwise job = {CI_FIRST, {CI_IDENTITY}, to, {from}};
     return CI_ON_DEVICE(ci_elementwise, step, &job);
 }

@@ -227,6 +227,8 @@ struct Compiler {
 } // namespace
 
 bool can_compute(const ci_node *node) {
+    if (!ci_has_only_floats(node))
+        return false;
     if (node->type->joined_axis) { // a concat that has any input in place copies only the others
         for (int i = 0; i < node->input_count; i++)
             if (node->inputs[i]->owner == node->owner)

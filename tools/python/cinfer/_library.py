@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 MAX_RANK = 8
-FLOAT32, FLOAT16 = 0, 1
+DTYPES = ("float32", "float16", "uint8", "int32", "int64", "bool")
+FLOAT32, FLOAT16, OWN_DTYPE = 0, 1, 255
 NCHW, NHWC = 0, 1
 HOST, DEVICE = 0, 1
 TASKS = (None, "classify", "detect", "segment", "image")
@@ -39,10 +40,10 @@ class Tensor(ctypes.Structure):
     )
 
     @classmethod
-    def of(cls, data: int, shape: tuple[int, ...], half: bool, layout: int = NCHW, memory: int = HOST) -> "Tensor":
+    def of(cls, data: int, shape: tuple[int, ...], dtype: int, layout: int = NCHW, memory: int = HOST) -> "Tensor":
         if len(shape) > MAX_RANK:
             raise Error(f"a tensor has {len(shape)} axes, but the limit is {MAX_RANK}")
-        return cls(data, FLOAT16 if half else FLOAT32, layout, memory, len(shape), Shape(*shape))
+        return cls(data, dtype, layout, memory, len(shape), Shape(*shape))
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -102,6 +103,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "model_input_count": (_I, _P),
     "model_input_name": (_S, _P, _I),
     "model_input_shape": (_I, _P, _I, _P),
+    "model_input_dtype": (_I, _P, _I),
     "model_output_count": (_I, _P),
     "model_output_name": (_S, _P, _I),
     "model_task": (_I, _P, _I),

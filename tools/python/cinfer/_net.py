@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cinfer._images import is_image, open_image
-from cinfer._library import Error, Handle, Shape, Tensor, api, decode, encode
+from cinfer._library import FLOAT32, OWN_DTYPE, Error, Handle, Shape, Tensor, api, decode, encode
 from cinfer._pipeline import Job, Pipeline
 from cinfer._results import Finding, Result, outputs_of
 from cinfer._tensors import View, allocate_like, gpu_of, view_input, view_output
@@ -95,14 +95,14 @@ class Net:
         return clone
 
     def __call__(self, *inputs: Any, out: Any = None, bgr: bool = False) -> Any:
-        """The raw outputs, as float32: one array, or a tuple of several.
+        """The raw outputs, as float32 or as the integers that they are: one array, or a tuple of several.
 
         Give one array or CUDA tensor for each input, or an image as in `predict`, or a list of images.
         Results stay on the GPU if the first input is there. `out` is a tensor, or several, to write them into.
         """
         first = inputs[0] if len(inputs) == 1 else None
         images = first if isinstance(first, list | tuple) else [first]
-        if images and is_image(images[0]):
+        if images and is_image(images[0]) and not self._takes_as_tensor(first):
             if out is not None:
                 raise Error("`out` goes with tensors, not with images")
             outputs = self._run_images(images, bgr)
@@ -168,8 +168,16 @@ class Net:
     def _new_pipeline(self) -> Pipeline:
         return Pipeline(self._model, self._net, min(self._threads, 1024))
 
+    def _takes_as_tensor(self, value: Any) -> bool:
+        """An array of uint8 is pixels, unless the model takes integers of just that rank."""
+        whole = api.model_input_dtype(self._model, 0) != FLOAT32
+        return whole and getattr(value, "ndim", None) == api.model_input_shape(self._model, 0, None)
+
+    def _view_inputs(self, inputs: Sequence[Any]) -> list[View]:
+        return [view_input(value, api.model_input_dtype(self._model, i) != FLOAT32) for i, value in enumerate(inputs)]
+
     def _predict_tensors(self, inputs: Sequence[Any]) -> Handle:
-        views = [view_input(value) for value in inputs]
+        views = self._view_inputs(inputs)
         with self._lock:
             return Handle(api.net_predict_tensors, api.results_free, self._net, _tensors(views), len(views))
 
@@ -185,13 +193,13 @@ class Net:
         for gpu in map(gpu_of, [*inputs, *outputs]):
             if gpu is not None and self.device != f"cuda:{gpu}":
                 raise Error(f"a tensor is on cuda:{gpu}, but the net is on {self.device}")
-        input_views = [view_input(value) for value in inputs]
+        input_views = self._view_inputs(inputs)
         arguments = (self._net, _tensors(input_views), len(inputs))
         with self._lock:
             if out is None:
-                shapes = (Tensor * len(self.output_names))()
+                shapes = (Tensor * len(self.output_names))(*(Tensor(dtype=OWN_DTYPE) for _ in self.output_names))
                 api.net_prepare(*arguments, shapes, len(shapes))
-                outputs = [allocate_like(inputs[0], tensor.sizes) for tensor in shapes]
+                outputs = [allocate_like(inputs[0], tensor) for tensor in shapes]
             output_views = [view_output(value) for value in outputs]
             api.net_run(*arguments, _tensors(output_views), len(outputs))
         return outputs

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cinfer._library import DEVICE, HOST, NCHW, NHWC, Error, Tensor
+from cinfer._library import DEVICE, DTYPES, FLOAT16, HOST, NCHW, NHWC, Error, Tensor
 
-_DL_CUDA, _DL_CUDA_MANAGED, _DL_FLOAT = 2, 13, 2
+_DL_CUDA, _DL_CUDA_MANAGED = 2, 13
+_DL_TYPES = ((2, 32), (2, 16), (1, 8), (0, 32), (0, 64), (6, 8))  # the code and bits of each of DTYPES
 # A blocking run follows the work on this stream, and the producer makes it wait for the tensor.
 _DEFAULT_STREAM = 1
 
@@ -71,8 +72,8 @@ def view_in_place(value: Any) -> View | None:
     with _on_its_device(value) if on_gpu else nullcontext():
         capsule = value.__dlpack__(stream=_DEFAULT_STREAM if on_gpu else None)
     dl = _capsule_contents(capsule, b"dltensor").contents
-    if dl.code != _DL_FLOAT or dl.bits not in (16, 32) or dl.lanes != 1:
-        raise Error(f"a tensor is {getattr(value, 'dtype', 'of another type')}, but must be float32 or float16")
+    if (dl.code, dl.bits) not in _DL_TYPES or dl.lanes != 1:
+        raise Error(f"a tensor is {getattr(value, 'dtype', 'of another type')}, but must be one of {', '.join(DTYPES)}")
     shape = tuple(dl.shape[: dl.ndim])
     if not dl.strides or _is_packed(shape, dl.strides[: dl.ndim], list(reversed(range(dl.ndim)))):
         layout = NCHW
@@ -81,10 +82,13 @@ def view_in_place(value: Any) -> View | None:
     else:
         return None
     data = (dl.data or 0) + dl.byte_offset
-    return View(Tensor.of(data, shape, dl.bits == 16, layout, DEVICE if on_gpu else HOST), capsule)
+    return View(
+        Tensor.of(data, shape, _DL_TYPES.index((dl.code, dl.bits)), layout, DEVICE if on_gpu else HOST), capsule
+    )
 
 
-def view_input(value: Any) -> View:
+def view_input(value: Any, whole: bool = False) -> View:
+    """`whole` says that the model takes integers or booleans here."""
     if getattr(value, "requires_grad", False):
         value = value.detach()
     if gpu_of(value) is not None:
@@ -92,13 +96,17 @@ def view_input(value: Any) -> View:
         if view is None:  # packed on the GPU, by its own library
             view = view_in_place(value.contiguous() if hasattr(value, "contiguous") else value.copy(order="C"))
         assert view is not None
+        if whole and view.tensor.dtype <= FLOAT16:
+            raise Error(f"a tensor is {DTYPES[view.tensor.dtype]}, but the model takes integers")
         return view
     array = np.asarray(value)
-    if array.dtype.kind != "f":
+    if whole and (array.dtype.kind not in "biu" or (array.dtype == np.uint64 and (array >= 2**63).any())):
+        raise Error(f"an array is {array.dtype}, but the model takes integers that fit in int64")
+    if not whole and array.dtype.kind != "f":
         raise Error(f"an array is {array.dtype}, but must be floating point, or the uint8 pixels of one image")
-    half = array.dtype == np.float16
-    array = np.require(array, np.float16 if half else np.float32, ["C", "ALIGNED"])
-    return View(Tensor.of(array.ctypes.data, array.shape, half), array)
+    dtype = array.dtype.name if array.dtype.name in DTYPES else "int64" if whole else "float32"
+    array = np.require(array, dtype, ["C", "ALIGNED"])
+    return View(Tensor.of(array.ctypes.data, array.shape, DTYPES.index(dtype)), array)
 
 
 def view_output(value: Any) -> View:
@@ -108,13 +116,14 @@ def view_output(value: Any) -> View:
     return view
 
 
-def allocate_like(example: Any, shape: tuple[int, ...]) -> Any:
-    """A float32 tensor: from the example's own library and on its GPU, else from NumPy."""
+def allocate_like(example: Any, tensor: Tensor) -> Any:
+    """Such a tensor: from the example's own library and on its GPU, else from NumPy."""
+    shape, dtype = tensor.sizes, DTYPES[tensor.dtype]
     if gpu_of(example) is None:
-        return np.empty(shape, np.float32)
+        return np.empty(shape, dtype)
     if hasattr(example, "new_empty"):
-        return example.new_empty(shape, dtype=sys.modules["torch"].float32)
+        return example.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
     if hasattr(example, "__array_function__"):  # NumPy hands this call to CuPy and its like
         with _on_its_device(example):
-            return np.empty_like(example, np.float32, order="C", shape=shape)
+            return np.empty_like(example, dtype, order="C", shape=shape)
     raise Error(f"can't make a GPU tensor like {type(example).__name__}: pass one for each output in `out`")

@@ -9,6 +9,7 @@ import numpy as np
 
 import cinfer
 
+from .choices import with_the_sources_choices
 from .errors import ExportError, SizeNeeded, first_line
 from .graph import Array, Graph, Layer
 from .opening import Sizes, other_sizes
@@ -74,6 +75,19 @@ class _Trial:
         self.where = "for an input of " + " and ".join(str(list(shape)) for shape in shapes)
         self._layers: tuple[str, dict[Layer, float]] | None = None
 
+    def judge_all(self, got: Sequence[Array], expected: Sequence[Array], detects: bool) -> None:
+        try:
+            for results in zip(self.graph.outputs, got, expected, strict=True):
+                self.judge(*results, detects)
+        except ExportError:
+            guided = with_the_sources_choices(
+                self.source, self.graph, self.path, self.inputs, self.size_of, self.tolerance
+            )
+            if guided is None:
+                raise
+            for results in zip(self.graph.outputs, guided, expected, strict=True):
+                self.judge(*results, detects)
+
     def judge(self, layer: Layer, got: Array, expected: Array, detects: bool) -> None:
         output = f'output "{layer.name}"'
         if got.shape != expected.shape:
@@ -110,7 +124,10 @@ class _Trial:
         if self._layers:
             return self._layers
         measured, culprit = self._measure(), ""
-        sizes = {layer: float(np.sqrt(np.mean(x**2))) for layer, x in zip(self.graph.inputs, self.inputs, strict=True)}
+        sizes = {
+            layer: float(np.sqrt(np.mean(np.square(x, dtype=float))))
+            for layer, x in zip(self.graph.inputs, self.inputs, strict=True)
+        }
         rounding = dict.fromkeys(self.graph.inputs, 0.0)
         for layer in self.graph.layers:
             read = [x for x in layer.inputs if x.follows is None]
@@ -174,8 +191,7 @@ def self_check(source: FrontEnd, graph: Graph, path: Path, weights: str, detects
         try:
             if len(expected) != len(graph.outputs):
                 raise ExportError(f"the original gives {len(expected)} outputs {trial.where}")
-            for layer, got, values in zip(graph.outputs, _run(net, trial.inputs), expected, strict=True):
-                trial.judge(layer, got, values, detects)
+            trial.judge_all(_run(net, trial.inputs), expected, detects)
         except (ExportError, cinfer.Error) as error:
             if not (names := changed or frozenset(hints.keys() - {BATCH} or hints)):
                 raise

@@ -54,3 +54,15 @@ class MissingOperations:
         ]
         if lines:
             raise ExportError("\n".join(["the model uses operations that cinfer lacks:", *lines]))
+
+
+class DependsOnValues(ExportError):
+    """A tensor's shape depends on the input's values."""
+
+    def __init__(self, operation: str, module: str) -> None:
+        super().__init__(
+            f"{operation} in {module or 'the top module'} gives a shape that depends on the input's values, "
+            "but cinfer's shapes are static.\n"
+            "Export the part before it, such as the backbone, or the raw scores and boxes, and filter them yourself.\n"
+            "Or use a detector with a fixed number of results, such as YOLO, RT-DETR or DETR."
+        )

@@ -16,10 +16,11 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from . import onnx_sizes, regions, uniform
-from .errors import ExportError, MissingOperations, ShapeError, SizeNeeded, Unsupported, first_line
-from .graph import Array, Graph, Layer, Origin
-from .onnx_ops import FLOAT_TYPES, SIZE_INPUTS, NanTest, operation_for
+from . import onnx_sizes, regions, uniform, whole
+from .errors import DependsOnValues, ExportError, MissingOperations, ShapeError, SizeNeeded, Unsupported, first_line
+from .graph import FLOAT, Array, Graph, Layer, Origin
+from .onnx_indexing import BY_VALUES, ON_INPUTS
+from .onnx_ops import FLOAT_TYPES, SIZE_INPUTS, operation_for
 from .onnx_quantized import Quantization
 from .onnx_sizes import Numbers, elements_of
 from .ops import integers
@@ -27,11 +28,16 @@ from .samples import example_for
 from .shapes import Shape, replaced
 from .sizes import Scope, hint, names_in
 from .tracing import BATCH, finish, settle
-from .views import View, sizes_behind
+from .views import View, from_input, sizes_behind
 
 FIRST_OPSET = 7
 # Stands for the result of a missing operation, and for all that follows from it.
 _UNKNOWN = object()
+_WHOLE_TYPES = (TensorProto.BOOL, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64)
+# Operators that take integers and give the same type, which their layers may not.
+_KEEP_TYPE = (
+    """Einsum Gemm MatMul MaxPool Pad Pow ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare Resize"""
+)
 _POINTWISE = """Abs Add And Cast Ceil Cos Div Equal Exp Floor Greater GreaterOrEqual Less LessOrEqual Log Mod Mul
     Neg Not Or Pow Reciprocal Sigmoid Sin Sqrt Sub Where Xor"""
 
@@ -97,8 +103,8 @@ def _declared_shape(value: onnx.ValueInfoProto) -> list[int | None]:
 def _example(value: onnx.ValueInfoProto, given: Any, recipe: Mapping[str, Any] | None) -> Array:
     declared = _declared_shape(value)
     shown = f'input "{value.name}" is [{", ".join(str(size or "?") for size in declared)}]'
-    if value.type.tensor_type.elem_type not in FLOAT_TYPES:
-        raise ExportError(f'input "{value.name}" must be a floating-point tensor')
+    if value.type.tensor_type.elem_type not in (*FLOAT_TYPES, *_WHOLE_TYPES):
+        raise ExportError(f'input "{value.name}" must be a tensor of floats, or of bool, uint8, int32 or int64')
     shaped, dtype = value.type.tensor_type.HasField("shape"), value.type.tensor_type.elem_type
     if shaped or given is not None:
         given = example_for(declared, helper.tensor_dtype_to_np_dtype(dtype), recipe, given)
@@ -180,11 +186,15 @@ class OnnxFrontEnd:
         try:
             session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
             if not self.by_rows or len(inputs[0]) == 1:
-                return [x.astype(np.float32) for x in session.run(names, feeds)]
+                return [*map(_as_layers_give, session.run(names, feeds))]
             rows = [session.run(names, {k: x[i : i + 1] for k, x in feeds.items()}) for i in range(len(inputs[0]))]
         except Exception as error:  # its errors have no common base
             raise ExportError(f"ONNX Runtime can't run {self.path}: {first_line(error)}") from error
-        return [np.concatenate([*map(np.atleast_1d, parts)], dtype=np.float32) for parts in zip(*rows, strict=True)]
+        return [_as_layers_give(np.concatenate([*map(np.atleast_1d, parts)])) for parts in zip(*rows, strict=True)]
+
+
+def _as_layers_give(x: Array) -> Array:
+    return x.astype(whole.type_of(x))
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:
@@ -234,10 +244,10 @@ class _Converter:
 
     def convert(self, shapes: Sequence[Shape]) -> Graph:
         for value, shape in zip(self.source.inputs, shapes, strict=True):
-            self.values[value.name] = View.of(self.graph.add_input(value.name, shape))
-        outputs = [self._as_data(x) for x in self._walk(self.source.model.graph)]
-        if any(isinstance(output, NanTest) for output in outputs):
-            self.missing.add("IsNaN", Unsupported(), "")
+            dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            self.values[value.name] = View.of(self.graph.add_input(value.name, shape, dtype))
+        results = zip(self.source.model.graph.output, self._walk(self.source.model.graph), strict=True)
+        outputs = [self._typed(value.name, x) for value, x in results]
         self.missing.report()
         return self.quantization.narrowed(finish(self.graph, outputs))
 
@@ -274,7 +284,9 @@ class _Converter:
         """A cast from fp16 opens a sure region, whose weights are as wide as its tensors."""
         read = [self.regions.get(name) for name in node.input]
         half = any(name in self.halves for name in node.input)
-        if node.op_type == "Cast":
+        if node.op_type == "Cast" and any(layer.type == "cast" for layer in layers):
+            half, region = helper.get_node_attr_value(node, "to") == TensorProto.FLOAT16, None
+        elif node.op_type == "Cast":
             was_half, region = half, read[0]
             half = helper.get_node_attr_value(node, "to") == TensorProto.FLOAT16
             if half or was_half:
@@ -308,14 +320,22 @@ class _Converter:
             return [_UNKNOWN] * len(node.output)
         if not any(x is _UNKNOWN for x in args) and (results := self._from_sizes(node, args, attrs)) is not None:
             return results
+        if node.op_type in BY_VALUES and (from_input(*args) or any(x is _UNKNOWN for x in args)):
+            raise DependsOnValues(node.op_type, self.graph.origin.module)
         operation = operation_for(node.op_type, self.source.opset)
         if any(x is _UNKNOWN for x in args):
             return [_UNKNOWN] * len(node.output)
-        self._follow_type(node, args, attrs)
+        if node.op_type in ON_INPUTS and not from_input(*args):
+            raise Unsupported
         wanted = SIZE_INPUTS.get(node.op_type, ())
+        if typed := from_input(*args) or whole.has_whole_view(*args) or node.op_type in ("Cast", "CastLike"):
+            args = [
+                x if index in wanted and not isinstance(x, View) else self._typed(name, x)
+                for index, (name, x) in enumerate(zip(node.input, args, strict=True))
+            ]
+        else:
+            self._follow_type(node, args, attrs)
         args = [elements_of(x) if index in wanted else self._as_data(x) for index, x in enumerate(args)]
-        if any(isinstance(x, NanTest) for x in args) and node.op_type != "Where":
-            raise Unsupported("on the result of IsNaN")
         if node.op_type == "Split" and not any(x is not None for x in args[1:]) and "split" not in attrs:
             attrs["num_outputs"] = len(node.output)
         if node.output[0] in self.single:
@@ -324,14 +344,22 @@ class _Converter:
             inspect.signature(operation).bind(self.graph, *args, **attrs)
         except TypeError as error:
             raise Unsupported(str(error)) from None
-        results = operation(self.graph, *args, **attrs)
-        return results if isinstance(results, list) else [results]
+        made = operation(self.graph, *args, **attrs)
+        if typed and node.op_type in _KEEP_TYPE.split() and whole.type_of(made) != (dtype := whole.type_of(args[0])):
+            if whole.type_of(made) == FLOAT and dtype.kind == "i" and node.op_type != "Pow":
+                raise Unsupported("on integers")
+            made = whole.as_type(self.graph, made, dtype)
+        return made if isinstance(made, list) else [made]
 
     def _as_data(self, x: Any) -> Any:
         return x.as_layers(self.graph) if isinstance(x, Numbers) else x
 
     def _type(self, name: str, x: Any) -> np.dtype[Any]:
-        return self.types.get(name, np.dtype(np.float32)) if isinstance(x, View | NanTest) else x.dtype
+        return self.types.get(name, x.base.dtype) if isinstance(x, View) else x.dtype
+
+    def _typed(self, name: str, x: Any) -> Any:
+        """Gives the file's type to the integers and masks that only sizes decide."""
+        return whole.as_type(self.graph, self._as_data(x), self._type(name, x)) if isinstance(x, View | Numbers) else x
 
     def _from_sizes(self, node: onnx.NodeProto, args: list[Any], attrs: dict[str, Any]) -> list[Any] | None:
         """The results that need no layers, of a node whose inputs are constant but for the open sizes."""
@@ -360,14 +388,10 @@ class _Converter:
         """Layers compute in floats, which do only some things as integers would."""
         if node.op_type == "ConstantOfShape":
             dtype = attrs.get("value", np.float32(0)).dtype
-        elif node.op_type == "CastLike":
-            dtype = self._type(node.input[1], args[1])
-        elif node.op_type == "Cast":
-            dtype = helper.tensor_dtype_to_np_dtype(attrs["to"])
         else:
             dtype = self._type(node.input[node.op_type == "Where"], args[node.op_type == "Where"])
         if dtype.kind != "f":
-            if node.op_type in ("Div", "Pow", "ReduceMean", "Cast", "CastLike"):
+            if node.op_type in ("Div", "Pow", "ReduceMean"):
                 raise Unsupported(f"to {dtype}")
             self.types |= dict.fromkeys(node.output, dtype)
 

@@ -4,16 +4,15 @@ What an old opset gives as an attribute and a new one as an input is one paramet
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial, reduce
 from math import prod
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
+from . import indexing, onnx_indexing, ops, views, whole
 from . import onnx_windows as windows
-from . import ops, views
 from .errors import Unsupported
 from .graph import Graph
 from .onnx_attention import attention
@@ -25,19 +24,13 @@ from .views import Value, View, reshape, take
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
-@dataclass
-class NanTest:
-    """PyTorch guards attention with Where(IsNaN(p), 0, p), for rows that a mask hides entirely."""
-
-    tested: View
-
-
 def _where(graph: Graph, condition: Any, a: Value, b: Value) -> Value:
-    if not isinstance(condition, NanTest):
-        return ops.where(graph, condition, a, b)
-    if b is not condition.tested or condition.tested.base.type != "softmax":
-        raise Unsupported("on the result of IsNaN")
-    return b
+    """PyTorch guards attention with Where(IsNaN(p), 0, p), for rows that a mask hides entirely."""
+    if isinstance(b, View) and b.base.type == "softmax" and isinstance(condition, View):
+        test = condition.base
+        if test.attrs == {"function": "not_equal"} and test.inputs == [views.layer_of(graph, b)] * 2:
+            return b
+    return indexing.where(graph, condition, a, b)
 
 
 def _unary(function: str, graph: Graph, x: Value) -> Value:
@@ -49,15 +42,14 @@ def _fold_inputs(kind: str, graph: Graph, *inputs: Value) -> Value:
 
 
 def _cast(graph: Graph, x: Value, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    if to not in FLOAT_TYPES:
+    dtype = helper.tensor_dtype_to_np_dtype(to)
+    if to not in FLOAT_TYPES and dtype.name not in ("bool", "uint8", "int32", "int64"):
         raise Unsupported(f"to {TensorProto.DataType.Name(to).lower()}")
-    return x
+    return whole.as_type(graph, x, dtype)
 
 
-def _cast_like(graph: Graph, x: Value, like: Value, **_: Any) -> Value:
-    if not isinstance(like, View) and like.dtype.kind != "f":
-        raise Unsupported(f"to {like.dtype}")
-    return x if isinstance(x, View) else x.astype(np.float32)
+def _divide(graph: Graph, a: Value, b: Value) -> Value:
+    return indexing.divide(graph, a, b, "trunc" if whole.has_whole_view(a, b) else None)
 
 
 def _dropout(graph: Graph, x: Value, ratio: Any = 0.5, training_mode: Any = False, seed: int = 0) -> list[Value]:
@@ -142,7 +134,7 @@ def _reduce(
 ) -> Value:
     if noop_with_empty_axes and not integers(axes):
         return ops.reduce(graph, views.unsqueeze(graph, x, [0]), function, [0], False)
-    return ops.reduce(graph, x, function, integers(axes), bool(keepdims))
+    return indexing.reduce(graph, x, function, integers(axes), bool(keepdims))
 
 
 def _softmax(log: bool, graph: Graph, x: Value, axis: int = -1) -> Value:
@@ -225,12 +217,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "ThresholdedRelu": lambda g, x, alpha=1: activation(g, x, "threshold", alpha=alpha, beta=0),
     "Clip": lambda g, x, min=None, max=None: ops.clip(g, x, min, max),
     "PRelu": ops.prelu,
-    **{name: partial(_fold_inputs, name.lower()) for name in ("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max")},
+    **{name: partial(_fold_inputs, name.lower()) for name in ("Add", "Sub", "Mul", "Pow", "Min", "Max")},
+    "Div": _divide,
     "Sum": partial(_fold_inputs, "add"),
     "Mean": lambda g, *inputs: ops.scaled(g, _fold_inputs("add", g, *inputs), 1 / len(inputs)),
     "Affine": lambda g, x, alpha=1, beta=0: binary(g, "add", ops.scaled(g, x, alpha), beta),
     "ImageScaler": _image_scaler,
-    "IsNaN": lambda g, x: NanTest(x),
     "Where": _where,
     # Products and windows.
     "Gemm": _gemm,
@@ -267,7 +259,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Identity": lambda g, x: x,
     "Dropout": _dropout,
     "Cast": _cast,
-    "CastLike": _cast_like,
+    "CastLike": lambda g, x, like, **_: whole.as_type(g, x, whole.type_of(like)),
     "Reshape": _reshape,
     "Flatten": lambda g, x, axis=1: reshape(g, x, (prod(x.shape[:axis]), -1)),
     "Squeeze": lambda g, x, axes=None: views.squeeze(g, x, integers(axes) or None),
@@ -277,12 +269,13 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Tile": lambda g, x, repeats: ops.tile(g, x, integers(repeats)),
     "Slice": _slice,
     "Split": _split,
-    "Gather": lambda g, x, indices, axis=0: ops.gather(g, x, axis, indices),
+    "Gather": lambda g, x, indices, axis=0: indexing.gather(g, x, axis, indices),
     "Concat": lambda g, *inputs, axis: ops.concat(g, inputs, axis),
     "ScatterND": _scatter,
     "Pad": _pad,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": lambda g, x, blocksize, mode="DCR": ops.space_to_depth(g, x, blocksize, mode == "CRD"),
+    **onnx_indexing.OPERATIONS,
 }
 
 # Operators whose inputs must all be constants or sizes.
@@ -293,6 +286,7 @@ _FROM_SIZES: dict[str, Callable[..., Any]] = {
 # The inputs that an operator takes as formulas, where they depend on open sizes.
 SIZE_INPUTS = {
     **dict.fromkeys(("Reshape", "Expand", "Tile", "Split", "Gather", "Pad", "Upsample"), (1,)),
+    **dict.fromkeys(("TopK", "AffineGrid", "Col2Im"), (1,)),
     "ConstantOfShape": (0,),
     "Range": (0, 1, 2),
     "Resize": (1, 2, 3),

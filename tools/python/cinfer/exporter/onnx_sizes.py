@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -140,10 +140,12 @@ def _ramp(layer: Layer) -> Ramp:
         return int(values.flat[0]), steps
     if layer.type == "range":
         return attrs["start"], [attrs["step"]] * rank
-    if layer.type not in ("reshape", "flatten", "permute", "slice", "expand", "add"):
+    if layer.type not in ("reshape", "flatten", "permute", "slice", "expand", "add", "cast"):
         raise Unsupported
     ramps = [_ramp(source) for source in layer.inputs]
     offset, steps = ramps[0]
+    if layer.type == "cast":
+        return ramps[0]
     if layer.type == "permute":
         return offset, [steps[axis] for axis in attrs["order"]]
     if layer.type == "slice":
@@ -161,7 +163,9 @@ def _ramp(layer: Layer) -> Ramp:
 
 def box_of(graph: Graph, indices: View) -> tuple[Sequence[Dim], Sequence[Dim]]:
     """The corner and the sizes of the box that ScatterND's indices count through, if they depend on open sizes."""
-    layer = ops.layer_of(graph, indices)
+    layer = ops.layer_of(
+        graph, replace(indices, base=indices.base.inputs[0]) if indices.base.type == "cast" else indices
+    )
     columns = layer.inputs if layer.type == "concat" and layer.attrs["axis"] == indices.ndim - 1 else [layer]
     box = indices.shape[:-1]
     if len(columns) != indices.shape[-1] or len(box) != len(columns):

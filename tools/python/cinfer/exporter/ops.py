@@ -8,12 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from . import whole
 from .errors import ShapeError, Unsupported
-from .graph import Array, Graph
+from .graph import BOOL, FLOAT, Array, Graph
 from .shapes import broadcast, replaced, slice_ends
 from .sizes import Dim, Formula, Number, equal, hint, larger, names_in, quotient, smaller
 from .uniform import plain, repeated
-from .views import Value, View, along_rows, layer_of, move, permute, reshape, squeeze, stand_in, swap, take, unsqueeze
+from .views import (
+    Value,
+    View,
+    along_rows,
+    from_input,
+    layer_of,
+    move,
+    permute,
+    reshape,
+    squeeze,
+    stand_in,
+    swap,
+    take,
+    unsqueeze,
+)
 
 
 def apply(graph: Graph, kind: str, x: Value, weights: dict[str, Array | None] | None = None, /, **attrs: Any) -> View:
@@ -55,6 +70,8 @@ def _vector(x: Value | None, what: str) -> Array | None:
 def activation(graph: Graph, x: Value, function: str, **attrs: float) -> Value:
     if not isinstance(x, View):
         return apply(graph, "activation", x, function=function, **attrs)
+    if whole.has_whole_view(x) and (exact := whole.unary(graph, function, x)) is not None:
+        return exact
     return View(graph.emit("activation", [x.base], function=function, **attrs), x.sizes, x.axes)
 
 
@@ -63,6 +80,8 @@ def _aligned(*shapes: Sequence[Dim]) -> Iterator[tuple[Dim, ...]]:
 
 
 def binary(graph: Graph, kind: str, a: Value | float, b: Value | float) -> Value:
+    if kind != "div" and whole.has_whole_view(a, b) and whole.common_type(a, b) != FLOAT:
+        return whole.integer(graph, kind, a, b)
     operands = [operand(graph, x) for x in (a, b)]
     shape = broadcast(*(x.shape for x in operands))
     for side in (0, 1):
@@ -82,11 +101,12 @@ def scaled(graph: Graph, x: Value, factor: Number) -> Value:
         return x
     if isinstance(x, View | Formula) or isinstance(factor, Formula):
         return binary(graph, "mul", x, factor)
-    return x * np.float32(factor)
+    return x * (factor if whole.common_type(x, factor) != FLOAT else np.float32(factor))
 
 
 def clip(graph: Graph, x: Value, low: Value | float | None, high: Value | float | None) -> Value:
-    if any(isinstance(bound, View | Formula) or np.size(bound) > 1 for bound in (low, high) if bound is not None):
+    bounds = [bound for bound in (low, high) if bound is not None]
+    if whole.has_whole_view(x) or any(isinstance(bound, View | Formula) or np.size(bound) > 1 for bound in bounds):
         x = x if low is None else binary(graph, "max", x, low)
         return x if high is None else binary(graph, "min", x, high)
     limit = float(np.finfo(np.float32).max)
@@ -108,23 +128,6 @@ def prelu(graph: Graph, x: Value, slope: Value) -> Value:
     if x.ndim > 1 and slopes.size == slopes.shape[1]:
         return apply(graph, "prelu", x, {"weight": slopes.reshape(-1)})
     return binary(graph, "add", clip(graph, x, 0, None), binary(graph, "mul", clip(graph, x, None, 0), slopes))
-
-
-def where(graph: Graph, condition: Value, a: Value, b: Value) -> Value:
-    """Chooses by a constant mask. The side that isn't chosen must be finite if it depends on the input."""
-    mask = fixed(plain(condition), "a condition").astype(bool)
-    a, b = operand(graph, a), operand(graph, b)
-    shape = broadcast(condition.shape, a.shape, b.shape)
-    if mask.all() or not mask.any():
-        return expand(graph, a if mask.all() else b, shape)
-    a, b = plain(a), plain(b)
-    if not isinstance(a, View):
-        a, b, mask = b, a, ~mask
-    if isinstance(b, View):
-        return expand(graph, binary(graph, "add", binary(graph, "mul", a, mask), binary(graph, "mul", b, ~mask)), shape)
-    # Adding a huge value hides a finite one as well as replacing it does, and attention takes that as its mask.
-    kept = a if (np.abs(b) > 1e30).all() else binary(graph, "mul", a, mask)
-    return expand(graph, binary(graph, "add", kept, np.where(mask, 0, b)), shape)
 
 
 # ---------------------------------------------------------------- windows
@@ -164,8 +167,8 @@ def conv(graph: Graph, x: Value, weight: Value, bias: Value | None, groups: int,
 
 
 def pool(graph: Graph, x: Value, mode: str, **attrs: Any) -> Value:
-    whole = attrs["kernel"] == _pair(x.shape[2:], 1) and attrs["dilation"] == [1, 1]
-    if whole and not any(attrs["padding"]) and "same" not in attrs:
+    entire = attrs["kernel"] == _pair(x.shape[2:], 1) and attrs["dilation"] == [1, 1]
+    if entire and not any(attrs["padding"]) and "same" not in attrs:
         return adaptive_pool(graph, x, mode, [1, 1])
     return _as_image(graph, x, lambda x: apply(graph, "pool2d", x, mode=mode, **attrs))
 
@@ -191,7 +194,11 @@ def pad(graph: Graph, x: Value, before: Sequence[Dim], after: Sequence[Dim], mod
     added = [[larger(size, 0) for size in side] for side in (before, after)]
     if crops_first := mode in ("constant", "wrap"):
         x = cropped(x)
-    if any(added[0] + added[1]):
+    if mode == "constant" and whole.has_whole_view(x):
+        for axis, sides in enumerate(zip(*added, strict=True)):
+            ends = [expand(graph, np.asarray(value), replaced(x.shape, axis, size)) if size else None for size in sides]
+            x = concat(graph, [part for part in (ends[0], x, ends[1]) if part is not None], axis)
+    elif any(added[0] + added[1]):
         x = apply(graph, "pad", x, before=added[0], after=added[1], mode=mode, value=float(value))
     return x if crops_first else cropped(x)
 
@@ -308,10 +315,13 @@ def attention(
     scores = (*leading, q.shape[-2], k.shape[-2])
     batch = 1 if quotient(prod(leading), graph.batch) is None else graph.batch
     groups = (prod(leading[:-1]), leading[-1]) if len(leading) > 1 else (batch, prod(leading) // batch)
-    seeing = None
+    seeing: Value | None = None
     if mask is not None:
         broadcast(mask.shape[-2:], scores[-2:])
         mask = plain(mask)
+    if isinstance(mask, View) and whole.type_of(mask) == BOOL:
+        seeing = reduce(graph, mask, "max", [-1], True)
+        mask = whole.choose(graph, whole.compare(graph, "equal", mask, seeing), 0.0, -np.inf)
     if isinstance(mask, View) and len(leading) != 2:
         mask = reshape(graph, expand(graph, mask, scores), (*groups, *scores[-2:]))
     elif mask is not None and not isinstance(mask, View):
@@ -399,7 +409,10 @@ def concat(graph: Graph, parts: Sequence[Value], axis: int) -> Value:
     parts = [part for part in parts if 0 not in part.shape] or parts[:1]
     if len(parts) == 1:
         return parts[0]
-    return View.of(graph.emit("concat", [layer_of(graph, part) for part in parts], axis=axis % parts[0].ndim))
+    deciding = [part for part in parts if from_input(part) or whole.has_whole_view(part)]
+    dtype = whole.common_type(*deciding) if deciding else FLOAT
+    layers = [whole.typed_layer(graph, part, dtype) for part in parts]
+    return View.of(graph.emit("concat", layers, axis=axis % parts[0].ndim))
 
 
 def split(graph: Graph, x: Value, axis: int, sizes: Sequence[Dim] | Dim) -> list[Value]:
@@ -424,28 +437,6 @@ def select(graph: Graph, x: Value, axis: int, index: Dim) -> Value:
     place = index if index >= 0 else size + index
     part = take(graph, x, axis, slice(place, place + 1))
     return reshape(graph, part, (*x.shape[:axis], *x.shape[axis:][1:]))
-
-
-def gather(graph: Graph, x: Value, axis: int, indices: Value) -> Value:
-    """Takes constant indices, as slices of the evenly spaced runs among them."""
-    axis %= x.ndim
-    size, chosen = x.shape[axis], integers(fixed(indices, "indices"))
-    if indices.ndim == 0:
-        return select(graph, x, axis, chosen[0])
-    chosen = [int(index) for index in chosen]
-    if chosen and not (-size <= min(chosen) and max(chosen) < size):
-        raise ShapeError(f"an index is outside an axis of {hint(size)}")
-    runs: list[range] = []
-    for index in chosen if names_in(size) else [index % size for index in chosen]:
-        step = 0 if not runs else runs[-1].step if len(runs[-1]) > 1 else index - runs[-1][0]
-        if step > 0 and index == runs[-1][-1] + step and (index < 0) == (runs[-1][0] < 0):
-            runs[-1] = range(runs[-1][0], index + 1, step)
-        else:
-            runs.append(range(index, index + 1))
-    if len(runs) > 256 or not runs:
-        raise Unsupported(f"indices that make {len(runs)} separate slices" if runs else "an empty tensor")
-    parts = [take(graph, x, axis, slice(run.start, run.stop or None, run.step)) for run in runs]
-    return reshape(graph, concat(graph, parts, axis), (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
 def overwritten(graph: Graph, x: Value, corner: Sequence[Dim], part: Value) -> Value:

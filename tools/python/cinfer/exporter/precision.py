@@ -9,8 +9,9 @@ from collections.abc import Collection
 
 import numpy as np
 
-from .graph import PRODUCTS, VIEW_TYPES, Array, Graph, Layer
+from .graph import FLOAT, PRODUCTS, VIEW_TYPES, Array, Graph, Layer
 from .samples import inputs_like
+from .shapes import BINARY_TYPES
 from .sizes import hint
 from .tracing import FrontEnd
 from .writer import FP16_MAX
@@ -27,12 +28,12 @@ def _maker(layer: Layer) -> Layer:
 
 
 def _operands(layer: Layer) -> list[Layer]:
-    """An attention mask is left out: any value far below zero serves it as well as another."""
-    return layer.inputs[:3] if layer.type == "attention" else layer.inputs
+    """An attention mask is left out: any value far below zero serves it as well as another. So are integers."""
+    return [x for x in (layer.inputs[:3] if layer.type == "attention" else layer.inputs) if x.dtype == FLOAT]
 
 
 def _largest_weight(layer: Layer) -> float:
-    weights = layer.weights
+    weights = layer.weights if layer.dtype == FLOAT else {}
     if layer.type == "batch_norm":  # it is folded into the layer before
         scale = np.abs(weights.get("weight", 1)) / np.sqrt(weights["running_var"] + layer.attrs["eps"])
         kernels = layer.inputs[0].weights.get("weight") if layer.inputs[0].type in ("conv2d", "dense") else None
@@ -43,6 +44,8 @@ def _largest_weight(layer: Layer) -> float:
 
 def _peak(layer: Layer, values: Array) -> float:
     """Padding with an infinity, as before a max pool, is the same in every precision."""
+    if layer.dtype != FLOAT:
+        return 0
     if layer.type == "pad" and np.isinf(filler := float(layer.attrs["value"])):
         values = np.where(values == filler, 0, values)
     return float(np.abs(values).max())
@@ -79,7 +82,7 @@ def _out_of_range(source: FrontEnd, graph: Graph) -> dict[Layer, str]:
             reasons.setdefault(_maker(layer), unfit[layer])
         if layer.type != "constant" and not (largest := _largest_weight(layer)) <= LARGEST:
             reasons[layer] = f'a weight of "{layer.name}" reaches {largest:.3g}'
-        if inherited and layer.type not in VIEW_TYPES:
+        if inherited and layer.type not in VIEW_TYPES and layer.dtype == FLOAT:
             reasons.setdefault(layer, inherited)
     return reasons
 
@@ -111,6 +114,33 @@ def _kept_by_the_source(graph: Graph) -> set[Layer]:
     return kept
 
 
+def _with_coordinates(graph: Graph) -> set[Layer]:
+    """The layers that work out a grid or an index element by element, and those that pass an index on as a float."""
+    moving = (*VIEW_TYPES, "concat", "copy", "flip", "gather", "gather_elements", "where")
+    pointwise = (*moving, *BINARY_TYPES, "activation", "cast", "constant", "cumsum")
+    leading: set[Layer] = set()
+    for layer in reversed(graph.layers):
+        if layer.type == "grid_sample":
+            leading.add(layer.inputs[1])
+        elif layer.type == "compare":
+            leading.update(x for x in layer.inputs if _maker(x).type == "constant")
+        elif (
+            layer.type == "affine_grid"
+            or (layer.type == "cast" and layer.dtype.kind in "iu")
+            or (layer in leading and layer.type in pointwise)
+        ):
+            leading.update(_operands(layer))
+    found = {layer for layer in leading if layer.type in pointwise}
+    passing: set[Layer] = set()  # they hold nothing but such numbers, or move them
+    for layer in graph.layers:
+        computed = [x for x in _operands(layer) if x.follows is None]
+        if layer.type == "affine_grid" or (layer.type == "cast" and layer.inputs[0].dtype.kind == "i"):
+            passing.add(layer)
+        elif layer.type in pointwise and passing.intersection(computed):
+            (passing if layer.type in moving or passing.issuperset(computed) else found).add(layer)
+    return {layer for layer in found | passing if layer.dtype == FLOAT and layer.type not in VIEW_TYPES}
+
+
 def _assign(graph: Graph, layers: Collection[Layer], precision: str) -> list[Layer]:
     """Returns those that had no precision yet. Their constants get it too, as do the views that convert an input."""
     wide = [layer for layer in graph.layers if layer in layers and "precision" not in layer.attrs]
@@ -119,7 +149,7 @@ def _assign(graph: Graph, layers: Collection[Layer], precision: str) -> list[Lay
         for x in layer.inputs:
             while x.type in VIEW_TYPES and x.inputs[0].type != "input":
                 x = x.inputs[0]
-            if x.type in (*VIEW_TYPES, "constant"):
+            if x.type in (*VIEW_TYPES, "constant") and x.dtype == FLOAT:
                 x.attrs.setdefault("precision", precision)
     return wide
 
@@ -129,10 +159,14 @@ def _share(graph: Graph, layers: Collection[Layer]) -> str:
 
 
 def widen(source: FrontEnd, graph: Graph, by_range: bool) -> list[str]:
-    """Sets the precision of the layers that the source keeps in fp32, and of those at risk. Returns the notices."""
+    """Sets the precision of the layers that the source keeps in fp32, of coordinates, and of those at risk.
+
+    Returns the notices.
+    """
     notices = []
     if kept := _assign(graph, _kept_by_the_source(graph), "fp32"):
         notices.append(f'{_share(graph, kept)} in fp32, as in the original; the first is "{kept[0].name}"')
+    _assign(graph, _with_coordinates(graph), "fp32")
     reasons = _out_of_range(source, graph) if by_range else {}
     # tf32 has the range of fp32, and its products run on tensor cores.
     if wide := _assign(graph, _with_their_chains(graph, reasons), "tf32"):

@@ -95,6 +95,13 @@ def _slice(attrs: Attrs, x: Shape) -> Shape:
     return replaced(x, attrs["axis"], -((first - end) // attrs["step"]))
 
 
+def _unfold(attrs: Attrs, x: Shape) -> Shape:
+    room = x[attrs["axis"]] - (attrs["size"] - 1) * attrs["dilation"] - 1
+    if hint(room) < 0:
+        raise ShapeError(f"a window of {attrs['size']} doesn't fit in {list(hint(x))}")
+    return (*replaced(x, attrs["axis"], room // attrs["step"] + 1), attrs["size"])
+
+
 def _concat(attrs: Attrs, *parts: Shape) -> Shape:
     axis = attrs["axis"]
     shape = tuple(sum(sizes) if i == axis else _agreed(sizes) for i, sizes in enumerate(zip(*parts, strict=False)))
@@ -132,6 +139,9 @@ def _matmul(_: Attrs, a: Shape, b: Shape) -> Shape:
 
 _RULES: dict[str, Callable[..., Shape]] = {
     **dict.fromkeys(BINARY_TYPES, lambda _, a, b: broadcast(a, b)),
+    **dict.fromkeys(("compare", "integer", "where"), lambda _, *shapes: broadcast(*shapes)),
+    "affine_grid": lambda attrs, x: (x[0], *attrs["size"], 2),
+    "argmax": lambda attrs, x: _reduce(attrs | {"axes": [attrs["axis"]]}, x),
     "attention": lambda _, q, k, v, *mask: (*q[:-1], v[-1]),
     "concat": _concat,
     **dict.fromkeys(("constant", "expand", "range", "reshape"), lambda attrs, *_: tuple(attrs["shape"])),
@@ -139,6 +149,9 @@ _RULES: dict[str, Callable[..., Shape]] = {
     "conv_transpose2d": _conv_transpose,
     "dense": lambda attrs, x: (*x[:-1], attrs["out_features"]),
     "flatten": lambda _, x: (x[0], prod(x[1:])),
+    "gather": lambda attrs, x, indices: (*x[: attrs["axis"]], *indices, *x[attrs["axis"] + 1 :]),
+    "gather_elements": lambda _, x, indices: indices,
+    "grid_sample": lambda _, x, grid: (*broadcast(x[:1], grid[:1]), x[1], *grid[1:3]),
     "matmul": _matmul,
     "pad": lambda attrs, x: tuple(map(sum, zip(x, attrs["before"], attrs["after"], strict=True))),
     "permute": lambda attrs, x: tuple(x[axis] for axis in attrs["order"]),
@@ -147,6 +160,8 @@ _RULES: dict[str, Callable[..., Shape]] = {
     "reduce": _reduce,
     "resize": _resize,
     "slice": _slice,
+    "top_k": lambda attrs, x: replaced(x, attrs["axis"], attrs["k"]),
+    "unfold": _unfold,
 }
 
 

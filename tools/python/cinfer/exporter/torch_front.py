@@ -115,7 +115,7 @@ class TorchFrontEnd:
         module, graph = _private_copy(self.module), Graph(scope)  # a module may keep what it computes
         tracer = Tracer(module, graph, see)
         traced = [
-            Traced(tracer, Slot(torch.tensor(x), View.of(graph.add_input(name, shape))), shape)
+            Traced(tracer, Slot(torch.tensor(x), View.of(graph.add_input(name, shape, x.dtype))), shape)
             for name, shape, x in zip(_input_names(module, len(shapes)), shapes, inputs, strict=True)
         ]
         try:

@@ -5,7 +5,9 @@ from functools import partial
 from math import floor, prod
 from typing import Any
 
-from . import ops, views
+import numpy as np
+
+from . import indexing, ops, torch_indexing, views
 from .errors import Unsupported
 from .graph import Graph
 from .ops import activation, binary
@@ -105,6 +107,18 @@ def _average_pool(
     return ops.scaled(graph, mean, prod(_each(kernel, rank)) / divisor if divisor else 1)
 
 
+def _window(kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> dict[str, Any]:
+    return ops.window(_each(kernel, 2), _each(stride, 2), _each(dilation, 2), _each(padding, 2) * 2)
+
+
+def _patches(graph: Graph, x: Value, *window: Sizes) -> Value:
+    return _batched(graph, x, 2, lambda x: indexing.patches(graph, x, _window(*window)))
+
+
+def _fold(graph: Graph, columns: Value, size: Sizes, *window: Sizes) -> Value:
+    return _batched(graph, columns, 1, lambda x: indexing.fold(graph, x, _each(size, 2), _window(*window)))
+
+
 def _local_average(graph: Graph, x: Value, kernel: Sizes, stride: Sizes = (), padding: Sizes = (0,), *_: Any) -> Value:
     """The 3-D pool of local_response_norm, whose window lies along one axis."""
     if any(padding) or list(kernel[1:]) != [1, 1] or set(stride) != {1}:
@@ -172,12 +186,15 @@ def _norm(graph: Graph, x: Value, ord: Any = 2, dim: Any = None, keepdim: bool =
 
 
 def _reduce(function: str, graph: Graph, x: Value, dim: Any = None, keepdim: bool = False, **_: Any) -> Value:
-    return ops.reduce(graph, x, function, _axes(dim), keepdim)
+    return indexing.reduce(graph, x, function, _axes(dim), keepdim)
 
 
 def _extreme(function: str, graph: Graph, x: Value, other: Any = None, keepdim: bool = False) -> Any:
     if isinstance(other, int):
-        return [_reduce(function, graph, x, other, keepdim)]
+        return [
+            _reduce(function, graph, x, other, keepdim),
+            indexing.argmax(graph, x, other, keepdim, function == "min"),
+        ]
     return _reduce(function, graph, x) if other is None else binary(graph, function, x, other)
 
 
@@ -190,11 +207,6 @@ def _variance(
 
 def _sum(kind: str, graph: Graph, a: Any, b: Any, alpha: float = 1) -> Value:
     return binary(graph, kind, a, ops.scaled(graph, b, alpha))
-
-
-def _divide(graph: Graph, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
-    quotient = binary(graph, "div", a, b)
-    return activation(graph, quotient, rounding_mode) if rounding_mode else quotient
 
 
 def _softplus(graph: Graph, x: Value, beta: float = 1, threshold: float = 20) -> Value:
@@ -237,13 +249,6 @@ def _expand(graph: Graph, x: Value, shape: Sizes, **_: Any) -> Value:
     return ops.expand(graph, x, [1 if size == -1 else size for size in shape])
 
 
-def _index(graph: Graph, x: Value, indices: Sequence[Value | None]) -> Value:
-    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(given) > 1 or ops.fixed(given[0][1], "indices").dtype == bool:
-        raise Unsupported("a mask, or indices on several axes")
-    return ops.gather(graph, x, *given[0])
-
-
 def _slice_scatter(
     graph: Graph, x: Value, part: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1
 ) -> Value:
@@ -283,7 +288,11 @@ def _repeat_interleave(graph: Graph, x: Value, repeats: Any, dim: int | None = N
 
 
 def _filled(graph: Graph, shape: Sizes, value: Any = 0, **_: Any) -> Value:
-    return views.stand_in(tuple(shape)) if 0 in shape else ops.expand(graph, ops.operand(graph, value), shape)
+    return (
+        views.stand_in(tuple(shape))
+        if 0 in shape
+        else ops.expand(graph, np.asarray(value) if isinstance(value, int) else ops.operand(graph, value), shape)
+    )
 
 
 def _arange(graph: Graph, *ends: Number, **_: Any) -> Value:
@@ -345,15 +354,15 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": partial(_sum, "add"),
     "sub": partial(_sum, "sub"),
     "rsub": lambda g, a, b, alpha=1: _sum("sub", g, b, a, alpha),
-    **dict.fromkeys(("div", "true_divide"), _divide),
+    **dict.fromkeys(
+        ("div", "true_divide"), lambda g, a, b, rounding_mode=None: indexing.divide(g, a, b, rounding_mode)
+    ),
     **dict.fromkeys(("mul", "multiply"), partial(_binary, "mul")),
     "pow": partial(_binary, "pow"),
     "maximum": partial(_binary, "max"),
     "minimum": partial(_binary, "min"),
     "square": lambda g, x: binary(g, "mul", x, x),
     "addcmul": lambda g, base, a, b, value=1: _sum("add", g, base, binary(g, "mul", a, b), value),
-    "where": lambda g, mask, a, b: ops.where(g, mask, a, b),
-    "masked_fill": lambda g, x, mask, value: ops.where(g, mask, value, x),
     # Products and windows.
     "linear": lambda g, x, weight, bias=None: ops.dense(g, x, weight, bias),
     **dict.fromkeys(("matmul", "mm", "bmm"), ops.matmul),
@@ -419,8 +428,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "slice": lambda g, x, dim=0, start=None, end=None, step=1: take(g, x, dim, slice(start, end, step)),
     "narrow": _narrow,
     "select": ops.select,
-    "index": _index,
-    "index_select": ops.gather,
     **dict.fromkeys(("split", "split_with_sizes"), lambda g, x, sizes, dim=0: ops.split(g, x, dim, sizes)),
     "chunk": lambda g, x, count, dim=0: ops.split(g, x, dim, -(-x.shape[dim] // count)),
     "unbind": lambda g, x, dim=0: [ops.select(g, x, dim, index) for index in range(x.shape[dim])],
@@ -435,4 +442,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "pixel_shuffle": lambda g, x, factor: _batched(g, x, 2, lambda x: ops.apply(g, "pixel_shuffle", x, factor=factor)),
     "pixel_unshuffle": lambda g, x, factor: _batched(g, x, 2, lambda x: ops.space_to_depth(g, x, factor, True)),
     "channel_shuffle": _channel_shuffle,
+    "im2col": _patches,
+    "col2im": _fold,
+    **torch_indexing.OPERATIONS,
 }

@@ -13,11 +13,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from . import regions, uniform
-from .errors import ExportError, MissingOperations, SizeNeeded, Unsupported
-from .graph import Array, Graph, Layer, Origin
+from . import regions, uniform, whole
+from .errors import DependsOnValues, ExportError, MissingOperations, SizeNeeded, Unsupported
+from .graph import FLOAT, Array, DType, Graph, Layer, Origin
 from .sizes import formulas_in, hint, names_in
 from .torch_aliases import Derivation, Slot
+from .torch_indexing import BY_VALUES, ON_INPUTS
 from .torch_ops import OPERATIONS, UNCHANGED
 from .torch_symbols import SYMBOLS, from_torch, to_torch, without_shortcuts
 from .tracing import settle
@@ -25,8 +26,14 @@ from .views import Value, View, sizes_behind, stand_in
 
 _POOLS = ("avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d")
 _POINTWISE = [*UNCHANGED, *["where", "masked_fill", "rsub", "floor_divide", "__and__", "__or__", "__xor__"]]
+_CASTS = ("to", "_to_copy", "type_as", "copy")
 # Operations on sizes' own tensors that floats can't do as integers do.
-_INEXACT = ("div", "to", "_to_copy", "type_as", "copy", "pow", "round")
+_INEXACT = ("div", "pow", "round")
+# Their operands first take the result's type.
+_PROMOTING = ("cat", "concat", "concatenate", "stack", "cumsum", "sum")
+# They give values and indices.
+_CHOOSING = ("topk", "sort", "max", "min")
+_TYPES = {torch.float32: FLOAT} | {getattr(torch, name): np.dtype(name) for name in ("bool", "uint8", "int32", "int64")}
 _INDICES = Unsupported("index outputs")
 
 
@@ -102,7 +109,12 @@ class Traced(torch.Tensor):
                 with torch.utils._python_dispatch._disable_current_modes():
                     return args[0].tracer.operate(operation, (*named[:2], named[2] or [], *named[3:]), {})
             result = function(*args, **kwargs)
-            if name == "float" and isinstance(result, Traced) and result.slot.from_input:
+            if (
+                name == "float"
+                and isinstance(result, Traced)
+                and result.slot.from_input
+                and args[0].is_floating_point()
+            ):
                 result.slot.region = regions.opened(result.slot.region)
             return result
 
@@ -220,6 +232,8 @@ class Tracer(TorchDispatchMode):
         """That of an operation's results."""
         read = [x.slot.region if isinstance(x, Traced) else None for x in arguments]
         aten = torch.ops.aten
+        if operation.overloadpacket in (aten.to, aten.type_as) and any(x.type == "cast" for x in layers):
+            return None
         if operation is aten.type_as.default:
             regions.closed(read[0])
             return read[1]
@@ -250,22 +264,24 @@ class Tracer(TorchDispatchMode):
             raise SizeNeeded(names, f"{self.module or 'the module'} asks for {name.removeprefix('sym_')}")
         if first is None:
             return real
-        if name not in OPERATIONS:
+        if from_input and name in BY_VALUES.split():
+            raise DependsOnValues(name, self.module)
+        if name not in OPERATIONS or (name in ON_INPUTS and not from_input):
             raise Unsupported
         made = name.startswith("new_") or name.endswith("_like") or not views
-        whole = not from_input and not first.is_floating_point() and first.dtype != torch.bool and name not in _INEXACT
-        if (
-            first.dtype != torch.float32
-            and not made
-            and not whole
-            and not all(uniform.core(x) is not None for x in views)
-        ):
-            raise Unsupported(f"a result of type {first.dtype}")
+        typed = not made and (from_input or name in _CASTS or whole.has_whole_view(*views))
+        exact = not first.is_floating_point() and first.dtype != torch.bool and name not in _INEXACT
+        if not (first.dtype in _TYPES if typed else first.dtype == torch.float32 or exact) and not made:
+            if not all(uniform.core(x) is not None for x in views):
+                raise Unsupported(f"a result of type {first.dtype}")
+            typed = False
+        if typed and name not in (*_CASTS, *UNCHANGED):
+            values = self._typed_operands(values, real_call, _TYPES[first.dtype] if name in _PROMOTING else None)
         if "empty" in name:
             real.zero_()
         result = OPERATIONS[name](self.graph, *values[0], **values[1])
         if isinstance(result, list):
-            # Only the first result of such as max(dim) is given. The others are indices.
+            # Of an adaptive max pool, only the first result is given.
             for extra in real[len(result) :]:
                 result.append(stand_in(result[0].shape or tuple(extra.shape)))
                 self.missing.keep_place(name, _INDICES)
@@ -273,9 +289,43 @@ class Tracer(TorchDispatchMode):
         for ours, theirs in zip(_leaves(result), _leaves(real), strict=True):
             if hint(ours.shape) != theirs.shape:
                 raise Unsupported(f"a result of shape {list(theirs.shape)}")
-        result = settle(self.graph, result, f"{self.count}")
+        if isinstance(result, list):
+            parts = enumerate(zip(result, real, strict=True))
+            return [
+                self._settled(x, y, name if typed else "", f"{self.count}.{i}") if name in _CHOOSING else x
+                for i, (x, y) in parts
+            ]
+        return self._settled(result, real, name if typed else "", f"{self.count}")
+
+    def _typed_operands(self, values: Any, real_call: Any, common: DType | None) -> Any:
+        """Gives the source's types to the integers and masks that only sizes decide, or one type to all."""
+        reals = iter(_leaves((real_call[0], {key: x for key, x in real_call[1].items() if key != "out"})))
+
+        def typed(x: Any) -> Any:
+            real = next(reals)
+            if not isinstance(x, View) and (common is None or not isinstance(x, np.ndarray)):
+                return x
+            dtype = _TYPES.get(real.dtype, FLOAT)
+            return whole.as_type(self.graph, x, FLOAT if common == FLOAT else dtype)
+
+        return _walk(typed, values)
+
+    def _settled(self, result: Value, real: torch.Tensor, typed_as: str, witness: str) -> Any:
+        """`typed_as` names the operation, if its result must take the source's type."""
+        if typed_as and isinstance(result, View):
+            dtype = _TYPES[real.dtype]
+            if (
+                dtype.kind == "i"
+                and result.base.dtype == FLOAT
+                and typed_as not in _CASTS
+                and result.base.follows is None
+                and result.base.type != "missing"
+            ):
+                raise Unsupported("on integers")
+            result = whole.as_type(self.graph, result, dtype)
+        result = settle(self.graph, result, witness)
         if self.see and isinstance(result, View):
-            self.see(f"{self.count}", real.numpy())
+            self.see(witness, real.numpy())
         return result
 
     def _fold(self, operation: Any, name: str, real_call: Any, values: Any, real: Any) -> Any:
@@ -341,7 +391,8 @@ class Tracer(TorchDispatchMode):
     def outputs(self, returned: Any) -> list[Value]:
         """Also reports what is missing."""
         try:
-            values = [self.value_of(x) for x in tree_leaves(returned) if isinstance(x, torch.Tensor)]
+            tensors = [x for x in tree_leaves(returned) if isinstance(x, torch.Tensor)]
+            values = [whole.as_type(self.graph, self.value_of(x), _TYPES.get(x.dtype, FLOAT)) for x in tensors]
         except Unsupported as error:
             raise ExportError(f"an output needs {error}") from None
         read = [source for layer in self.graph.layers for source in layer.inputs]

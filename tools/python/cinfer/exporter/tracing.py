@@ -13,7 +13,8 @@ from .graph import VIEW_TYPES, Array, Graph, Layer, Origin
 from .patterns import recognise
 from .shapes import Shape
 from .sizes import Scope
-from .views import Value, View, layer_of
+from .views import Value, View
+from .whole import typed_layer
 
 BATCH = "batch"
 
@@ -59,7 +60,7 @@ def finish(graph: Graph, outputs: Sequence[Value]) -> Graph:
     graph.origin = Origin("", "output")
     for output in outputs:
         try:
-            layer = layer_of(graph, output)
+            layer = typed_layer(graph, output)
         except Unsupported as error:
             raise ExportError(f"an output needs {error}") from None
         graph.outputs.append(graph.emit("copy", [layer]) if layer in graph.inputs + graph.outputs else layer)

@@ -107,6 +107,11 @@ def stand_in(shape: Shape) -> View:
     return View.of(Layer("missing", [], {}, {}, shape, Origin()))
 
 
+def from_input(*values: Any) -> bool:
+    """Do an input's values decide any of these?"""
+    return any(isinstance(x, View) and x.base.follows is None for x in values)
+
+
 def sizes_behind(values: Sequence[Any]) -> frozenset[str]:
     """The open sizes on which those values depend that would be constants otherwise."""
     return names_in(values).union(*(x.base.follows or () for x in values if isinstance(x, View)))

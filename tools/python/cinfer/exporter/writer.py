@@ -24,9 +24,11 @@ _DEFAULTS = {
     "groups": 1,
     "keep_dims": False,
     "log": False,
+    "negative": False,
     "output_padding": 0,
     "padding": 0,
     "same": "none",
+    "smallest": False,
     "start": 0,
     "step": 1,
     "stop": None,
@@ -68,7 +70,7 @@ def layer_entries(graph: Graph) -> tuple[list[dict[str, Any]], dict[str, Array]]
 
 
 def _stored(weights: dict[str, Array], layers: list[dict[str, Any]], kind: str) -> dict[str, Array]:
-    """Matrices and kernels are stored as `kind`, if they fit and no wider layer uses them. The rest are small."""
+    """Matrices, kernels and embeddings are stored as `kind`, if they fit and no wider layer uses them."""
     narrow: Any = np.float16 if kind == "fp16" else np.float32
     if kind == "bf16":
         import ml_dtypes
@@ -76,11 +78,15 @@ def _stored(weights: dict[str, Array], layers: list[dict[str, Any]], kind: str) 
         narrow = ml_dtypes.bfloat16
     largest = FP16_MAX if kind == "fp16" else np.inf
     wide = {layer.get("weights", layer["name"]) + ".weight" for layer in layers if "precision" in layer}
+    looked_up = {layer["inputs"][0] for layer in layers if layer["type"] == "gather"}
+    tables = {f"{layer['name']}.value" for layer in layers if layer["name"] in looked_up and "precision" not in layer}
 
     def stored(name: str, values: Array) -> Array:
-        if f"{name}_scale" in weights:
-            return np.ascontiguousarray(values)
-        suited = kind != "fp32" and values.ndim > 1 and name.endswith(".weight") and name not in wide
+        if values.dtype.kind in "biu" or f"{name}_scale" in weights:
+            return np.asarray(values, order="C")
+        suited = (
+            kind != "fp32" and values.ndim > 1 and (name.endswith(".weight") or name in tables) and name not in wide
+        )
         return np.asarray(values, narrow if suited and np.abs(values).max() < largest else np.float32, order="C")
 
     return {name: stored(name, values) for name, values in weights.items()}
