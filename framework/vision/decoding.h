@@ -12,7 +12,12 @@ typedef enum { CI_SCORES_SOFTMAX, CI_SCORES_SIGMOID, CI_SCORES_NONE, CI_SCORES_D
 typedef enum { CI_HEAD_AUTO, CI_HEAD_YOLO, CI_HEAD_YOLO_OBJECTNESS, CI_HEAD_DETR, CI_HEAD_END_TO_END } ci_head;
 typedef enum { CI_BOX_CXCYWH, CI_BOX_XYXY } ci_box_form;
 typedef enum { CI_UNITS_PIXELS, CI_UNITS_FRACTION, CI_UNITS_DEFAULT } ci_units;
-typedef enum { CI_ENLARGE_NEAREST, CI_ENLARGE_BILINEAR, CI_ENLARGE_BICUBIC } ci_enlarge;
+typedef enum {
+    CI_ENLARGE_NEAREST,
+    CI_ENLARGE_BILINEAR,
+    CI_ENLARGE_BICUBIC,
+    CI_ENLARGE_IN_STEPS /* bilinear: first until the padding can be cut off between cells, and then to the image */
+} ci_enlarge;
 typedef enum { CI_ORDER_DEFAULT, CI_ORDER_RGB, CI_ORDER_BGR } ci_channel_order;
 
 typedef struct ci_decoding {

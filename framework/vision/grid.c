@@ -51,6 +51,10 @@ static double weight_at(ci_enlarge enlarge, double distance) {
     return x < 1 ? ((a + 2) * x - (a + 3)) * x * x + 1 : (((x - 5) * x + 8) * x - 4) * a;
 }
 
+/* The input's pixels that show the image. */
+static int64_t first_shown(const ci_fit *fit) { return ci_max(-(int64_t)fit->offset, 0); }
+static int64_t end_shown(const ci_fit *fit) { return ci_min((int64_t)fit->resized - fit->offset, fit->input); }
+
 /* Cells that show only padding are never read: the last that shows the image is repeated. */
 static ci_blend blend_of(const ci_fit *fit, int cells, ci_enlarge enlarge, int pixels, int pixel) {
     const double centre = ((pixel + 0.5) * fit->resized / pixels - fit->offset) * (double)cells / fit->input;
@@ -60,8 +64,8 @@ static ci_blend blend_of(const ci_fit *fit, int cells, ci_enlarge enlarge, int p
     if (enlarge == CI_ENLARGE_NEAREST || at == floor(at))
         return (ci_blend){1, {(int)centre}, {1}};
 
-    const int64_t first = ci_max(-(int64_t)fit->offset, 0) * cells / fit->input;
-    const int64_t last = ci_ceil_div(ci_min(fit->resized - fit->offset, fit->input) * cells, fit->input) - 1;
+    const int64_t first = first_shown(fit) * cells / fit->input;
+    const int64_t last = ci_ceil_div(end_shown(fit) * cells, fit->input) - 1;
     ci_blend blend = {enlarge == CI_ENLARGE_BICUBIC ? 4 : 2};
     for (int i = 0; i < blend.count; i++) {
         const int cell = (int)floor(at) + 1 - blend.count / 2 + i;
@@ -71,14 +75,48 @@ static ci_blend blend_of(const ci_fit *fit, int cells, ci_enlarge enlarge, int p
     return blend;
 }
 
+/* The least power of two by which the cells must be split for the padding to end between them. */
+static int split_of(const ci_placement *placement, const ci_grid *grid) {
+    const ci_fit *fits = placement->axes;
+    const int most = (int)ci_min(fits[0].input / grid->size[0], fits[1].input / grid->size[1]);
+    int split = 1;
+    for (int axis = 0; axis < 2; axis++) {
+        const ci_fit *fit = &fits[axis];
+        for (int64_t cells = (int64_t)grid->size[axis] * split;
+             split <= most / 2 && (first_shown(fit) * cells % fit->input || end_shown(fit) * cells % fit->input);
+             cells *= 2)
+            split *= 2;
+    }
+    return split;
+}
+
+/* A bilinear blend of split cells, which are such blends themselves, in terms of the whole cells. */
+static ci_blend unsplit(ci_blend fine, int split, int cells) {
+    ci_blend blend = {0};
+    for (int i = 0; i < fine.count; i++) {
+        const double at = fmin(fmax((fine.cells[i] + 0.5) / split - 0.5, 0), cells - 1);
+        const int first = blend.count ? blend.cells[0] : (int)at;
+        for (int cell = (int)at; cell <= (int)ceil(at); cell++) {
+            blend.count = cell - first + 1;
+            blend.cells[cell - first] = cell;
+            blend.weights[cell - first] += fine.weights[i] * (float)weight_at(CI_ENLARGE_BILINEAR, cell - at);
+        }
+    }
+    return blend;
+}
+
 cinfer_status ci_blends_of(const ci_placement *placement, const ci_grid *grid, ci_enlarge enlarge, const int size[2],
                            ci_pool *pool, const ci_blend *blends[2]) {
+    const int split = enlarge == CI_ENLARGE_IN_STEPS ? split_of(placement, grid) : 1;
+    enlarge = enlarge == CI_ENLARGE_IN_STEPS ? CI_ENLARGE_BILINEAR : enlarge;
     for (int axis = 0; axis < 2; axis++) {
         ci_blend *made = ci_pool_alloc(pool, (size_t)size[axis], sizeof *made);
         if (!made)
             return ci_no_memory();
-        for (int i = 0; i < size[axis]; i++)
-            made[i] = blend_of(&placement->axes[axis], grid->size[axis], enlarge, size[axis], i);
+        for (int i = 0; i < size[axis]; i++) {
+            made[i] = blend_of(&placement->axes[axis], grid->size[axis] * split, enlarge, size[axis], i);
+            made[i] = split > 1 ? unsplit(made[i], split, grid->size[axis]) : made[i];
+        }
         blends[axis] = made;
     }
     return CINFER_OK;

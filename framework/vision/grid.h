@@ -32,13 +32,16 @@ cinfer_status ci_blends_of(const ci_placement *placement, const ci_grid *grid, c
 
 CI_C_END
 
+CI_INLINE float ci_blended(const ci_blend *blend, const float *values, int64_t step) {
+    float sum = 0;
+    for (int i = 0; i < blend->count; i++)
+        sum += blend->weights[i] * values[blend->cells[i] * step];
+    return sum;
+}
+
 /* One channel of one row of cells, blended across. */
 CI_INLINE float ci_blend_across(const ci_grid *grid, int channel, int row, const ci_blend *across) {
-    const float *line = grid->values + channel * grid->channel_step + row * grid->step[0];
-    float sum = 0;
-    for (int i = 0; i < across->count; i++)
-        sum += across->weights[i] * line[across->cells[i] * grid->step[1]];
-    return sum;
+    return ci_blended(across, grid->values + channel * grid->channel_step + row * grid->step[0], grid->step[1]);
 }
 
 CI_INLINE float ci_grid_at(const ci_grid *grid, int channel, const ci_blend *down, const ci_blend *across) {

@@ -13,6 +13,7 @@ typedef struct {
     ci_pool pool;
     const ci_blend *blends[2];
     float *logits; /* one object's, for each cell of the prototypes */
+    float *column; /* those, blended across for one column of pixels */
     ci_runs runs;
 } describer;
 
@@ -74,7 +75,8 @@ static span cells_of(const ci_blend *blends, span pixels) {
     span cells = {INT32_MAX, 0};
     for (const ci_blend *blend = blends + pixels.first; blend < blends + pixels.end; blend++)
         if (blend->count)
-            cells = (span){(int)ci_min(cells.first, blend->cells[0]), blend->cells[blend->count - 1] + 1};
+            cells = (span){(int)ci_min(cells.first, blend->cells[0]),
+                           (int)ci_max(cells.end, blend->cells[blend->count - 1] + 1)};
     return cells;
 }
 
@@ -97,14 +99,16 @@ static void mix_prototypes(const describer *d, int candidate, span rows, span co
 static cinfer_status make_mask(describer *d, int candidate, cinfer_finding *finding) {
     const float *box = finding->box;
     const span rows = {(int)ceilf(box[1]), (int)ceilf(box[3])}, columns = {(int)ceilf(box[0]), (int)ceilf(box[2])};
-    mix_prototypes(d, candidate, cells_of(d->blends[0], rows), cells_of(d->blends[1], columns));
+    const span cell_rows = cells_of(d->blends[0], rows);
+    mix_prototypes(d, candidate, cell_rows, cells_of(d->blends[1], columns));
     ci_grid logits = d->detector->prototypes;
     logits.values = d->logits;
     for (int x = columns.first; x < columns.end; x++) {
         const int64_t column = (int64_t)x * d->row->placement->axes[0].source;
-        const ci_blend *across = &d->blends[1][x];
+        for (int y = cell_rows.first; y < cell_rows.end; y++)
+            d->column[y] = ci_blend_across(&logits, 0, y, &d->blends[1][x]);
         for (int y = rows.first, since = y; y <= rows.end; y++) {
-            if (y < rows.end && ci_grid_at(&logits, 0, &d->blends[0][y], across) > 0)
+            if (y < rows.end && ci_blended(&d->blends[0][y], d->column, 1) > 0)
                 continue;
             if (y > since)
                 CI_TRY(ci_runs_add(&d->runs, column + since, column + y));
@@ -124,9 +128,11 @@ static cinfer_status prepare_masks(describer *d) {
         finite &= isfinite(prototypes->values[i]) != 0;
     if (!finite)
         return ci_fail(CINFER_ERROR_OVERFLOW, "the prototypes of its masks are not finite");
-    if (!(d->logits = ci_pool_alloc(&d->pool, (size_t)prototypes->channel_step, sizeof *d->logits)))
+    d->logits = ci_pool_alloc(&d->pool, (size_t)prototypes->channel_step, sizeof *d->logits);
+    d->column = ci_pool_alloc(&d->pool, (size_t)prototypes->size[0], sizeof *d->column);
+    if (!d->logits || !d->column)
         return ci_no_memory();
-    return ci_blends_of(placement, prototypes, CI_ENLARGE_BILINEAR,
+    return ci_blends_of(placement, prototypes, CI_ENLARGE_IN_STEPS,
                         (int[]){placement->axes[0].source, placement->axes[1].source}, &d->pool, d->blends);
 }
 

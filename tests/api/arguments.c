@@ -115,6 +115,8 @@ TEST(null_images_and_results) {
     assert_invalid(cinfer_results_find(NULL, 0, 0, 1, &findings, &count));
     assert_invalid(cinfer_results_size(NULL, 0, &count, &count));
     assert_invalid(cinfer_results_mask(NULL, 0, 0, &class));
+    assert_invalid(cinfer_results_picture(NULL, 0, 0, &(cinfer_tensor){0}));
+    cinfer_mask_paint(NULL, 1, pixel);
     assert_invalid(cinfer_results_draw(NULL, 0, 0, NULL, pixel));
     assert_false(cinfer_results_output(NULL, 0) || cinfer_results_task(NULL, 0) || cinfer_image_format(NULL, 32));
     cinfer_image_free(NULL);

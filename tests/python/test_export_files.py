@@ -87,14 +87,53 @@ def test_a_heading_among_a_detectors_labels_is_refused(capsys):
     assert (found.label, found.score) == ("dog", pytest.approx(0.72))
 
 
-@pytest.mark.parametrize(
-    ("last", "notes", "words"),
-    [(-2.5, {}, "where its head has a score"), (0.78, {"task": "obb", "names": "{}"}, "an angle")],
-)
-def test_a_detector_whose_boxes_carry_more_is_refused(capsys, last, notes, words):
-    write_onnx(np.transpose([[16, 16, 8, 8, 0.9, last]] * 9), **notes)
+def test_a_detector_whose_boxes_carry_more_is_refused(capsys):
+    write_onnx(np.transpose([[16, 16, 8, 8, 0.9, -2.5]] * 9))
     assert cli.main(["m.onnx", "m.json", "--task", "detect", "--letterbox", "32"]) == 1
-    assert words in capsys.readouterr().err and not Path("m.json").exists()
+    assert "where its head has a score" in capsys.readouterr().err and not Path("m.json").exists()
+
+
+OURS = {"task": "detect", "names": "{0: 'cat', 1: 'dög'}", "imgsz": "[32, 32]"}
+
+
+@pytest.mark.parametrize(
+    ("values", "notes", "score"),
+    [
+        ([[16], [16], [8], [8], [0.1], [0.8]], OURS, 0.8),
+        ([[12, 12, 20, 20, 0.8, 1]], OURS | {"end2end": "True"}, 0.8),
+        ([[0.5, 0.5, 0.25, 0.25, 0.1, 0.8]], OURS | {"head": "RTDETRDecoder"}, 0.8),
+        ([[16, 16, 8, 8, 0.5, 0.1, 0.8]], {"stride": "32", "names": "['cat', 'dög']"}, 0.4),  # YOLOv5's own repository
+    ],
+)
+def test_ultralytics_metadata_stands_for_the_flags(values, notes, score):
+    write_onnx(values, **notes)
+    assert cli.main(["m.onnx", "m.json"]) == 0
+    [[found]] = cinfer.load("m.json", "cpu").predict([Image.new("RGB", (64, 64))])
+    assert (found.label, found.score, found.xyxy) == ("dög", pytest.approx(score), (24, 24, 40, 40))
+
+
+def test_flags_overrule_ultralytics_metadata():
+    write_onnx([[16], [16], [8], [8], [0.1], [0.2]], **OURS)
+    Path("labels.txt").write_text("a\nb")
+    assert cli.main(["m.onnx", "m.json", "--threshold", "0.15", "--labels", "labels.txt", "--resize", "32,32"]) == 0
+    [[found]] = cinfer.load("m.json", "cpu").predict([Image.new("RGB", (64, 32))])
+    assert (found.label, found.xyxy) == ("b", (24, 12, 40, 20))
+
+
+@pytest.mark.parametrize(
+    ("notes", "words"),
+    [
+        ({"args": "{'nms': True}"}, "without nms=True"),
+        ({"names": "open('ran', 'w')"}, '"names" in its metadata can\'t be read'),
+        ({"imgsz": "[0, 1, 2]"}, "must be two sizes"),
+        ({"task": "pose"}, 'needs a "kpt_shape"'),
+        ({"names": "['a', 'b', 'c']"}, "2 classes, but 3 labels"),
+    ],
+)
+def test_ultralytics_metadata_that_is_of_no_use(capsys, notes, words):
+    write_onnx([[16], [16], [8], [8], [0.1], [0.8]], **OURS | notes)
+    assert cli.main(["m.onnx", "m.json"]) == 1 and words in capsys.readouterr().err
+    assert [path.name for path in Path().iterdir()] == ["m.onnx"]
 
 
 # ---------------------------------------------------------------- recipes

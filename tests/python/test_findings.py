@@ -102,6 +102,17 @@ def test_instance_masks(tmp_path):
     assert predict(model, photo, top=1) == found[:1]
 
 
+@pytest.mark.parametrize(("height", "split"), [(40, 1), (44, 2), (41, 4)])
+def test_a_mask_is_first_enlarged_until_its_padding_can_be_cut_off(tmp_path, height, split):
+    plane = np.random.default_rng(0).normal(size=(1, 16, 16))
+    keys = {"head": "yolo", "candidate_axis": 1, "masks": True}
+    model = constant_model(tmp_path, [[[32, 32, 64, 64, 0.9, 1]], plane], LETTERBOX, task="detect", **keys)
+    top = (64 - height) // 2 * split // 4
+    shown = enlarged(plane, (16 * split, 16 * split))[:, top : top + height * split // 4]
+    [found] = predict(model, gray_photo(tmp_path, (320, 5 * height)))
+    np.testing.assert_array_equal(found.mask, enlarged(shown, (5 * height, 320))[0] > 0)
+
+
 @pytest.mark.parametrize("scored", [True, False])
 def test_keypoints(tmp_path, scored):
     points = np.array([[24, 32, 0.9], [40, 28, 0.2], [70, 10, 0.6]])[:, : 2 + scored]

@@ -8,7 +8,7 @@ import pytest
 from command import inputs_of, write_model
 from PIL import Image
 
-from cinfer._library import NCHW, NHWC, Tensor
+from cinfer._library import NCHW, NHWC, RawFinding, Tensor
 
 
 class Library:
@@ -82,3 +82,15 @@ def test_images_of_different_shapes_cannot_share_a_batch(tmp_path, library):
     net = library.net(write_model(tmp_path, image={"resize": 2}), "cpu")
     with pytest.raises(RuntimeError, match="image 0 4x2 and image 1 2x4"):
         library.make("net_predict", net, library.images(paths), 2)
+
+
+def test_a_findings_mask_can_be_painted(tmp_path, library):
+    path = write_noise(tmp_path / "a.png", 9, 4)
+    net = library.net(write_model(tmp_path, image={}, task="segment"), "cpu")
+    results = library.make("net_predict", net, library.images([path]), 1)
+    found, count = ctypes.POINTER(ctypes.POINTER(RawFinding))(), ctypes.c_int()
+    library("results_find", results, 0, 0, 0, ctypes.byref(found), ctypes.byref(count))
+    pixels = np.zeros((4, 9), np.uint8)
+    for finding in found[: count.value]:
+        library.calls.cinfer_mask_paint(finding.contents.mask, 10 + finding.contents.index, pixels.ctypes)
+    np.testing.assert_array_equal(pixels, 10 + np.asarray(Image.open(path)).argmax(2))

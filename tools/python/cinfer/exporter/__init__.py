@@ -21,6 +21,7 @@ from .results import Labels, confirm_task, output_keys
 from .samples import Sized, has_formulas, image_input, with_layout, with_levels
 from .sizes import mapped
 from .tracing import FrontEnd, name_layers
+from .ultralytics import with_defaults
 from .writer import layer_entries, write_export
 
 __all__ = ["ExportError", "export"]
@@ -71,6 +72,9 @@ def export(
         from .transforms import overridden, read_transform
 
         image = overridden(read_transform(transform), image or {})
+    examples = _arrays(example)
+    if isinstance(model, str | os.PathLike):
+        image, task, labels, decoding = with_defaults(Path(model), examples, image, task, labels, decoding)
     result = output_keys(task, labels, decoding)
 
     def attempt(source: FrontEnd, fixed: Fixed) -> None:
@@ -111,7 +115,7 @@ def export(
         for notice in filter(None, (*notices(graph, source, fixed), stretched, *widened)):
             _log.warning("%s: %s", path, notice)
 
-    source, fixed = _front_end(model, _arrays(example), image, check), Fixed()
+    source, fixed = _front_end(model, examples, image, check), Fixed()
     image = with_layout(image, source.examples[0].shape)
     while True:
         try:

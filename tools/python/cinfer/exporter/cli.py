@@ -16,13 +16,15 @@ from .errors import ExportError
 from .graph import Array
 from .samples import Sized, example_input, image_input, recipe_size
 from .shapes import Shape
+from .ultralytics import as_onnx
 
 _log = logging.getLogger("cinfer")
 _EXAMPLES = """examples:
   cinfer-export timm:resnet50.a1_in1k out/resnet50.json
   cinfer-export hf:google/vit-base-patch16-224 out/vit.json --weights fp16
   cinfer-export torchvision:resnet18 out/pets.json --checkpoint best.pt --num-classes 3 --labels pets.txt
-  cinfer-export yolo.onnx out/yolo.json --task detect --letterbox 640 --labels coco.txt"""
+  cinfer-export ultralytics:best.pt out/yolo.json
+  cinfer-export other.onnx out/other.json --task detect --letterbox 640 --labels coco.txt"""
 
 
 def _sizes(text: str) -> list[int]:
@@ -54,7 +56,11 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="timm:NAME, torchvision:NAME, hf:OWNER/NAME, hf:./FOLDER or FILE.onnx")
+    add(
+        "source",
+        metavar="SOURCE",
+        help="timm:NAME, torchvision:NAME, hf:OWNER/NAME, hf:./FOLDER, ultralytics:FILE.pt or FILE.onnx",
+    )
     add("output", metavar="OUT.json", type=Path, help="the model file; the weights go beside it")
     add("--shape", type=_sizes, action="append", metavar="N,C,H,W", help="an input's shape, once for each input")
     add("--side", choices=["image", "text"], help="of a model such as CLIP, which has both (default: image)")
@@ -116,16 +122,6 @@ def _spare_sources(args: argparse.Namespace, library: str, name: str) -> None:
             raise ExportError(f"{written} is part of the original, and would be overwritten: choose another name")
 
 
-def _refuse_other_heads(path: str) -> None:
-    """Ultralytics says in the file what else its boxes carry. An angle, unlike the rest, can pass for a score."""
-    import onnx
-
-    notes = {entry.key: entry.value for entry in onnx.load(path, load_external_data=False).metadata_props}
-    extras = {"segment": "mask coefficients", "pose": "keypoints", "obb": "an angle"}.get(notes.get("task", ""))
-    if extras and "names" in notes:
-        raise ExportError(f"{path}: each of its boxes comes with {extras}, which --task detect can't read")
-
-
 def _image_example(args: argparse.Namespace, recipe: dict[str, Any], size: Shape | None, channels: int) -> Array:
     if args.example:
         return image_input(args.example, recipe, channels)
@@ -136,11 +132,12 @@ def _image_example(args: argparse.Namespace, recipe: dict[str, Any], size: Shape
 
 def _export(args: argparse.Namespace, library: str, name: str) -> None:
     _spare_sources(args, library, name)
+    if library == "ultralytics":
+        with as_onnx(name, args.shape[0][-2:] if args.shape else args.crop or args.letterbox or args.resize) as path:
+            return _export(argparse.Namespace(**vars(args) | {"shape": None}), "", str(path))
     decoding = _given(args, "scores", "head", "units", "threshold", "iou")
     options = _given(args, "task", "labels", "precision", "weights", "check")
     if not library:
-        if args.task == "detect":
-            _refuse_other_heads(name)
         recipe = _recipe(args, {}) or None
         examples = [Sized(tuple(shape)) for shape in args.shape or []]
         examples[:1] = [args.example] if args.example else examples[:1]
@@ -182,11 +179,11 @@ def _explained(error: Exception, source: str) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(arguments)
-    named = re.fullmatch("(timm|torchvision|hf):(.+)", args.source)
+    named = re.fullmatch("(timm|torchvision|hf|ultralytics):(.+)", args.source)
     if not named and not args.source.lower().endswith(".onnx"):
-        parser.error(f"{args.source} must start with timm:, torchvision: or hf:, or be a .onnx file")
-    if args.checkpoint and not named:
-        parser.error("--checkpoint doesn't apply to an ONNX file")
+        parser.error(f"{args.source} must start with timm:, torchvision:, hf: or ultralytics:, or be a .onnx file")
+    if args.checkpoint and (not named or named[1] == "ultralytics"):
+        parser.error(f"--checkpoint doesn't apply to {'an Ultralytics' if named else 'an ONNX'} file")
     if args.num_classes is not None and not args.checkpoint and not args.source.startswith("hf:"):
         parser.error("--num-classes needs --checkpoint: a new head would have random weights")
     if args.side and not args.source.startswith("hf:"):
