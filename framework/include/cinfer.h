@@ -206,7 +206,7 @@ typedef enum cinfer_pixel_format {
 /* How YUV becomes RGB. Y runs from 16 to 235, or at full range from 0 to 255. */
 typedef enum cinfer_yuv { CINFER_BT601 = 0, CINFER_BT709 = 1, CINFER_BT601_FULL = 2, CINFER_BT709_FULL = 3 } cinfer_yuv;
 
-/* Pixels on the host, as a camera, a video decoder or an image library holds them. Zero what you don't set. */
+/* Pixels as a camera, a video decoder or an image library holds them. Zero what you don't set. */
 typedef struct cinfer_frame {
     cinfer_pixel_format format;
     int width, height;
@@ -214,6 +214,8 @@ typedef struct cinfer_frame {
     size_t strides[3];     /* bytes from row to row; 0 means no gap, or for U and V one in proportion to Y's */
     cinfer_yuv yuv;
     int orientation; /* EXIF's, from 1 to 8, or 0 */
+    cinfer_memory memory;
+    void *stream; /* on the device: a cudaStream_t. Each use of the pixels follows its work so far */
 } cinfer_frame;
 
 /* JPEG, PNG, WebP, TIFF, BMP, GIF and PNM are told apart by their content. */
@@ -222,7 +224,8 @@ cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image *
 /* Copies the pixels. Rows start `stride` bytes apart; 0 means no gap. */
 cinfer_status cinfer_image_from_pixels(const void *pixels, cinfer_pixel_format format, int width, int height,
                                        size_t stride, cinfer_image **image);
-/* Likewise. YUV is converted to RGB. */
+/* Likewise. YUV is converted to RGB. A frame on the device is not copied: its pixels and stream must last while calls
+ * use the image, which only a net on that GPU takes. */
 cinfer_status cinfer_image_from_frame(const cinfer_frame *frame, cinfer_image **image);
 void cinfer_image_free(cinfer_image *image);
 

@@ -1,5 +1,6 @@
 /* Running one batch of a pipeline's items. */
 #include "pipeline/pipeline.h"
+#include "vision/image.h"
 #include "vision/results.h"
 
 #include <stdlib.h>
@@ -53,6 +54,14 @@ static cinfer_status run(cinfer_net *net, ci_item **items, int count, ci_run_rul
     return cinfer_net_predict_tensors(net, &batch->input, 1, &batch->results);
 }
 
+/* Only a net can tell whether such a frame is within its reach. */
+static bool any_on_gpu(ci_item **items, int count) {
+    for (int i = 0; i < count; i++)
+        if (items[i]->image && ci_image_on_gpu(items[i]->image))
+            return true;
+    return false;
+}
+
 void ci_run_items(cinfer_net *net, ci_item **items, int count, ci_run_rules rules) {
     if (count < 1)
         return;
@@ -74,13 +83,14 @@ void ci_run_items(cinfer_net *net, ci_item **items, int count, ci_run_rules rule
 
     if (batch)
         ci_batch_free(batch);
-    const bool by_values = status == CINFER_ERROR_OVERFLOW || status == CINFER_ERROR_VALUE;
+    const bool by_an_input = status == CINFER_ERROR_OVERFLOW || status == CINFER_ERROR_VALUE ||
+                             (status == CINFER_ERROR_ARGUMENT && any_on_gpu(items, count));
     rules.size = rules.lone_size;
     for (int i = 0; i < count; i++)
-        if (by_values && count > 1) /* find the inputs that are to blame */
+        if (by_an_input && count > 1) /* find the inputs that are to blame */
             ci_run_items(net, &items[i], 1, rules);
         else
             ci_item_fail(items[i], status,
                          status == CINFER_ERROR_DEVICE ||
-                             (!by_values && has_usual_size(items[i]->pipeline->model, &items[i]->form)));
+                             (!by_an_input && has_usual_size(items[i]->pipeline->model, &items[i]->form)));
 }

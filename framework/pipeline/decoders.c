@@ -35,14 +35,19 @@ static void reserve(void *user, size_t own_bytes) {
 }
 
 static cinfer_status load_image(ci_item *item) {
+    enum { PER_THREAD_STREAM = 2 };
     const ci_submission *source = item->source;
     const ci_budget budget = {reserve, item};
     if (source->kind == CI_FROM_FILE)
         return ci_image_load(source->data, &budget, &item->image);
     if (source->kind == CI_FROM_BYTES)
         return ci_image_decode((ci_bytes){source->data, source->bytes}, &budget, &item->image);
+    const cinfer_frame *frame = source->data;
+    if (frame->memory == CINFER_DEVICE && (uintptr_t)frame->stream == PER_THREAD_STREAM)
+        return ci_fail(CINFER_ERROR_ARGUMENT,
+                       "a pipeline's threads can't follow cudaStreamPerThread: use another stream");
     reserve(item, source->bytes);
-    return cinfer_image_from_frame(source->data, &item->image);
+    return cinfer_image_from_frame(frame, &item->image);
 }
 
 static cinfer_status check_tensor(const cinfer_model *model, const ci_submission *source, ci_shape *shape) {

@@ -157,6 +157,8 @@ cinfer_status cinfer_results_draw(const cinfer_results *results, int output, int
     CI_TRY(ci_row_of(results, output, row, &found));
     if (!image || !rgb)
         return ci_fail(CINFER_ERROR_ARGUMENT, "the image or the pixels are null");
+    if (ci_image_on_gpu(image))
+        return ci_fail(CINFER_ERROR_UNSUPPORTED, "a frame on a GPU can't be drawn on: give a copy of it on the host");
     const ci_recipe *recipe = results->model->inputs[0].recipe;
     const ci_image_view view = ci_image_view_of(image, !recipe || recipe->exif);
     const int height = found.placement->axes[0].source, width = found.placement->axes[1].source;

@@ -206,7 +206,8 @@ ci_image_view ci_image_view_of(const cinfer_image *image, bool upright) {
     static const bool backwards[8][2] = {{0, 0}, {0, 1}, {1, 1}, {1, 0}, {0, 0}, {1, 0}, {1, 1}, {0, 1}};
     const int orientation = upright ? image->orientation : 1;
     const int sizes[2] = {image->height, image->width};
-    const int64_t steps[2] = {(int64_t)image->width * image->channels, image->channels};
+    const int64_t step = ci_image_on_gpu(image) ? 1 : image->channels;
+    const int64_t steps[2] = {ci_image_on_gpu(image) ? CI_MAX_IMAGE_SIDE : image->width * step, step};
     ci_image_view view = {.transposed = orientation > 4};
     for (int stored = 0; stored < 2; stored++) {
         const bool back = backwards[orientation - 1][stored];

@@ -1,6 +1,7 @@
 /* Decoded images, and the parts that decode them. */
 #pragma once
 
+#include "vision/frame.h"
 #include "vision/recipe.h"
 
 CI_C_BEGIN
@@ -10,9 +11,14 @@ struct cinfer_image {
     int channels;      /* 1, or 3 for RGB */
     int orientation;   /* EXIF's, 1 to 8 */
     uint8_t *pixels;   /* rows without gaps, from malloc */
+    ci_frame frame;    /* in their place: the caller's own, on a GPU */
+    void *stream;      /* whose work writes that frame */
 };
 
-/* An image as a recipe sees it. Turning it upright only changes where its pixels are looked for. */
+static inline bool ci_image_on_gpu(const cinfer_image *image) { return !image->pixels; }
+
+/* An image as a recipe sees it. Turning it upright only changes where its pixels are looked for. In a frame on a
+ * GPU, an offset is not in bytes, but is the row times CI_MAX_IMAGE_SIDE plus the column. */
 typedef struct {
     int size[2];     /* height and width */
     int64_t origin;  /* the byte offset of the top left pixel */

@@ -88,6 +88,7 @@ static void release_buffers(void *state) {
     ci_buffer_free(buffers->device, &buffers->staged);
     if (buffers->pinned.data)
         ci_gpu_free_pinned(buffers->pinned.data);
+    ci_gpu_mark_free(buffers->mark);
     free(buffers);
 }
 
@@ -95,8 +96,22 @@ static size_t bytes_of(const ci_tensor *tensor) {
     return (size_t)ci_shape_count(&tensor->shape) * ci_dtype_size(tensor->dtype);
 }
 
+static cinfer_status check_reach(const ci_device *device, const cinfer_image *image) {
+    if (!ci_image_on_gpu(image))
+        return CINFER_OK;
+    if (device->index < 0)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "the frame is on a GPU, but the net is on the CPU");
+    for (int c = 0; c < image->channels; c++)
+        if (!ci_gpu_reaches(device, image->frame.first[c]) ||
+            !ci_gpu_reaches(device, ci_frame_sample(&image->frame, c, image->height - 1, image->width - 1)))
+            return ci_fail(CINFER_ERROR_ARGUMENT, "the frame is not in memory that cuda:%d can read", device->index);
+    return CINFER_OK;
+}
+
 cinfer_status ci_preprocess(cinfer_net *net, ci_image_batch *batch) {
     ci_context *context = &net->context;
+    for (int64_t i = 0; i < batch->tensor.shape.dims[0]; i++)
+        CI_TRY(check_reach(&context->device, batch->images[i]));
     ci_image_buffers *buffers = context->slots[CI_SLOT_IMAGES].state;
     if (!buffers) {
         buffers = calloc(1, sizeof *buffers);

@@ -27,6 +27,7 @@ typedef struct {
     ci_buffer input;
     ci_buffer staged; /* images on their way to the GPU, there */
     ci_buffer pinned; /* and here */
+    void *mark;       /* set on the stream of a frame that is on the GPU */
 } ci_image_buffers;
 
 /* For these two the tensor is [images, channels, height, width]. */

@@ -57,7 +57,7 @@ static void make_band(void *argument, int64_t item, int thread) {
             ci_pixel *kept = sums + (size_t)(1 + line % second->taps) * size;
             if (held[line % second->taps] != line + 1) {
                 for (int i = 0; i < first->size; i++)
-                    kept[i] = ci_first_pass(&resampling, pixels, ci_taps_at(first, w->entries, i), line);
+                    kept[i] = ci_first_pass(&resampling, pixels, NULL, ci_taps_at(first, w->entries, i), line);
                 held[line % second->taps] = line + 1;
             }
             const int32_t weight = taps.weights[t];

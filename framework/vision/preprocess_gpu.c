@@ -1,5 +1,6 @@
 /* Pre-processing on a GPU. The pixels that the recipe reads, and their tables, are packed into pinned memory; one copy
- * and one launch then serve as many images as fit, whatever their sizes. */
+ * and one launch then serve as many images as fit, whatever their sizes. A frame that is on the GPU already is read
+ * where it lies. */
 #include "device/gpu.h"
 #include "vision/preprocess.h"
 
@@ -19,7 +20,8 @@ static bool repeats(const ci_image_batch *batch, int first, int i) {
 
 static int64_t staged_bytes(const ci_resampling *resampling) {
     const int64_t pixels = extent(&resampling->passes[0]) * extent(&resampling->passes[1]) * resampling->channels;
-    return ci_resampling_entries(resampling) * (int64_t)sizeof(int32_t) + ci_round_up(pixels, sizeof(int32_t));
+    const int64_t tables = ci_resampling_entries(resampling) * (int64_t)sizeof(int32_t);
+    return tables + (resampling->frame.first[0] ? 0 : ci_round_up(pixels, sizeof(int32_t)));
 }
 
 /* Copies the window that the passes read to staged[at], as it is stored, and points them there. */
@@ -68,8 +70,11 @@ static cinfer_status run_group(ci_context *context, ci_image_buffers *buffers, c
         const int64_t entry = sizeof(int32_t);
         *resampling = ci_resampling_of(batch->recipe, image, &batch->placements[i]);
         ci_resampling_tabulate(resampling, batch->recipe, &batch->placements[i], buffers->pinned.data, at / entry);
-        stage_pixels(resampling, image, ci_image_view_of(image, batch->recipe->exif).transposed, pinned,
-                     at + ci_resampling_entries(resampling) * entry);
+        if (ci_image_on_gpu(image))
+            CI_TRY(ci_gpu_follow(context->stream, image->stream, &buffers->mark));
+        else
+            stage_pixels(resampling, image, ci_image_view_of(image, batch->recipe->exif).transposed, pinned,
+                         at + ci_resampling_entries(resampling) * entry);
         at += staged_bytes(resampling);
     }
 

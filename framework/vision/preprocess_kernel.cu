@@ -17,9 +17,10 @@ static __global__ void __launch_bounds__(THREADS) preprocess(ci_preprocess_param
     const int32_t *entries = (const int32_t *)p.staged;
     const ci_taps first = ci_taps_at(&resampling.passes[0], entries, resampling.first_axis ? x : y);
     const ci_taps second = ci_taps_at(&resampling.passes[1], entries, resampling.first_axis ? y : x);
+    const ci_frame *frame = resampling.frame.first[0] ? &p.resamplings[blockIdx.y].frame : nullptr;
     ci_pixel sum = {{0, 0, 0}};
     for (int t = 0; t < second.count; t++)
-        ci_accumulate(&sum, ci_first_pass(&resampling, (const uint8_t *)p.staged, first, second.first + t),
+        ci_accumulate(&sum, ci_first_pass(&resampling, (const uint8_t *)p.staged, frame, first, second.first + t),
                       second.weights[t]);
 
     const int64_t start = blockIdx.y * tensor.strides[0] + y * tensor.strides[2] + x * tensor.strides[3];

@@ -185,7 +185,8 @@ ci_resampling ci_resampling_of(const ci_recipe *recipe, const cinfer_image *imag
                                 .rounds_midway = recipe->antialias,
                                 .to_gray = recipe->channels < image->channels,
                                 .channels = image->channels,
-                                .origin = view.origin};
+                                .origin = view.origin,
+                                .frame = image->frame};
     for (int pass = 0; pass < 2; pass++) {
         const int axis = pass ^ resampling.first_axis;
         resampling.passes[pass] = pass_of(recipe, &placement->axes[axis], view.step[axis]);

@@ -36,6 +36,7 @@ typedef struct {
     bool to_gray;
     int channels; /* of the source */
     int64_t origin;
+    ci_frame frame; /* of an image on a GPU */
 } ci_resampling;
 
 /* Plans the passes, whose tables then need ci_resampling_entries entries. */
@@ -83,13 +84,25 @@ CI_INLINE ci_pixel ci_source_pixel(const ci_resampling *resampling, const uint8_
     return gray;
 }
 
-/* The first pass at one position, on the source's `line`th line across the second pass. */
-CI_INLINE ci_pixel ci_first_pass(const ci_resampling *resampling, const uint8_t *pixels, ci_taps taps, int line) {
+CI_INLINE ci_pixel ci_pixel_of_frame(const ci_resampling *resampling, const ci_frame *frame, uint64_t offset) {
+    uint8_t rgb[3];
+    ci_frame_pixel(frame, (int)(offset / CI_MAX_IMAGE_SIDE), (int)(offset % CI_MAX_IMAGE_SIDE), rgb);
+    return ci_source_pixel(resampling, rgb);
+}
+
+/* The first pass at one position, on the source's `line`th line across the second pass. It reads the frame, or if that
+ * is NULL `pixels`. */
+CI_INLINE ci_pixel ci_first_pass(const ci_resampling *resampling, const uint8_t *pixels, const ci_frame *frame,
+                                 ci_taps taps, int line) {
     const int64_t step = resampling->passes[0].step;
     const int64_t start = resampling->origin + line * resampling->passes[1].step + taps.first * step;
     ci_pixel sum = {{0, 0, 0}};
-    for (int t = 0; t < taps.count; t++)
-        ci_accumulate(&sum, ci_source_pixel(resampling, pixels + (start + t * step)), taps.weights[t]);
+    for (int t = 0; t < taps.count; t++) {
+        const int64_t at = start + t * step;
+        ci_accumulate(
+            &sum, frame ? ci_pixel_of_frame(resampling, frame, (uint64_t)at) : ci_source_pixel(resampling, pixels + at),
+            taps.weights[t]);
+    }
     if (resampling->rounds_midway)
         for (int c = 0; c < 3; c++)
             sum.at[c] = ci_to_level(sum.at[c]);

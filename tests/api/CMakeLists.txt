@@ -1,4 +1,5 @@
-# These tests are users of the shared library. Each takes a device's name, and is skipped if there is no such device.
+# But for `frames`, these tests are users of the shared library.
+# Each takes a device's name, and is skipped if there is no such device.
 add_library(api_support STATIC support.c)
 target_compile_definitions(api_support PUBLIC _GNU_SOURCE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/version1/")
 target_link_libraries(api_support PUBLIC cinfer::cinfer PkgConfig::CMOCKA Threads::Threads m)
@@ -42,6 +43,14 @@ endif()
 if(CINFER_WITH_CUDA)
   add_api_test(device cuda)
   target_link_libraries(api_device PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+endif()
+
+if(CINFER_WITH_CUDA OR CINFER_EMULATOR)
+  add_executable(api_frames frames.c support.c)
+  target_compile_definitions(api_frames PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/version1/")
+  target_link_libraries(api_frames PRIVATE cinfer_objects PkgConfig::CMOCKA)
+  add_test(NAME api_frames COMMAND api_frames cuda)
+  set_tests_properties(api_frames PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300 RUN_SERIAL ON)
 endif()
 
 find_program(LOCALEDEF localedef)

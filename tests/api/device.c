@@ -107,6 +107,43 @@ TEST(all_work_is_on_the_callers_stream) {
     cinfer_net_free(net);
 }
 
+static void *open_gate_soon(void *unused) {
+    usleep(50000);
+    gate_open = true;
+    return unused;
+}
+
+TEST(a_frame_is_read_after_the_work_on_its_stream) {
+    static const char json[] = JSON({
+        "format" : "cinfer",
+        "version" : 1,
+        "inputs" : [ {"name" : "x", "shape" : [ 1, 1, 1, 1 ], "image" : {}} ],
+        "layers" : [ {"name" : "y", "type" : "copy"} ],
+        "outputs" : [ {"layer" : "y"} ]
+    });
+    cinfer_model *model;
+    cinfer_image *image;
+    assert_ok(cinfer_model_load_memory(json, sizeof json - 1, NULL, 0, &model));
+    cinfer_net *net = net_of(model);
+    const cinfer_frame frame = {CINFER_PIXELS_GRAY, 1, 1, {outputs}, .memory = CINFER_DEVICE, .stream = stream};
+    assert_ok(cinfer_image_from_frame(&frame, &image));
+    float value = -1;
+    const cinfer_tensor tensor = {&value, .rank = 4, .shape = {1, 1, 1, 1}};
+    clear_outputs();
+    assert_ok(cinfer_net_preprocess(net, &image, 1, &tensor));
+    assert_true(value == 0);
+
+    pthread_t opener;
+    hold(stream);
+    assert_cuda(cudaMemsetAsync(outputs, 255, 1, stream));
+    assert_int_equal(pthread_create(&opener, NULL, open_gate_soon, NULL), 0);
+    assert_ok(cinfer_net_preprocess(net, &image, 1, &tensor));
+    pthread_join(opener, NULL);
+    assert_true(value == 1);
+    cinfer_image_free(image);
+    cinfer_net_free(net);
+}
+
 TEST(a_prepared_run_can_join_the_callers_graph) {
     cinfer_net *net = warm_net();
     cudaGraph_t graph;
@@ -323,6 +360,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(pointers_may_change_on_every_run),
         cmocka_unit_test(a_blocking_call_adds_at_most_15_microseconds),
         cmocka_unit_test(all_work_is_on_the_callers_stream),
+        cmocka_unit_test(a_frame_is_read_after_the_work_on_its_stream),
         cmocka_unit_test(a_prepared_run_can_join_the_callers_graph),
         cmocka_unit_test(a_new_shape_or_a_freed_net_waits_for_no_other_work),
         cmocka_unit_test(a_freed_net_waits_for_its_own_run),

@@ -173,6 +173,8 @@ cinfer_status ci_gpu_mark(void **, void *) { return CINFER_OK; }
 
 cinfer_status ci_gpu_wait_for_mark(void *) { return CINFER_OK; }
 
+cinfer_status ci_gpu_follow(void *, void *, void **) { return CINFER_OK; }
+
 void ci_gpu_mark_free(void *) {}
 
 cinfer_status ci_gpu_capture(ci_context *context, ci_work enqueue, void *argument, ci_gpu_graph **graph) {

@@ -151,7 +151,7 @@ def test_arrays_may_be_in_opencvs_order(net):
 
 def test_what_is_no_array_fails_alone(net):
     bad, good = net.stream([[[1, 2], [3]], frame(1)])
-    assert "an array on the host" in bad.error and good.findings[0].index == 1
+    assert "must be an array" in bad.error and good.findings[0].index == 1
 
 
 def test_a_program_may_end_in_mid_stream(net, tmp_path):

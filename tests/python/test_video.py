@@ -14,6 +14,8 @@ from conftest import ROOT
 from PIL import Image
 from test_image_api import Library
 
+import cinfer
+from cinfer._images import frame_of
 from cinfer._library import RawFrame, Tensor
 
 NV12, I420 = 5, 6
@@ -170,3 +172,58 @@ def test_drawings_replace_no_video_but_their_own(tmp_path):
 def test_a_bad_video_fails_after_its_good_frames(tmp_path, stream, good, message):
     *frames, last = infer(color_model(tmp_path), "-", "--json", stdin=stream, status=1).lines
     assert [line["top"][0]["label"] for line in frames] == ["red"] * good and message in last["error"]
+
+
+class OnGpu:
+    """An array that claims to be a CUDA tensor."""
+
+    def __init__(self, array):
+        self.array, self.dtype, self.shape, self.ndim = array, array.dtype, array.shape, array.ndim
+
+    def copy(self, order):
+        return OnGpu(self.array.copy(order))
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, stream):
+        assert stream == 1
+        return self.array.__dlpack__()
+
+
+@pytest.mark.parametrize("copy", [False, True])
+@pytest.mark.parametrize(
+    ("view", "in_place"),
+    [
+        (lambda x: x, True),
+        (lambda x: x[2:, 3:8], True),
+        (lambda x: x.reshape(9, -1)[:, 1:], True),
+        (lambda x: x[::-1], False),
+        (lambda x: x[..., 1], False),
+        (lambda x: x.transpose(1, 0, 2), False),
+    ],
+)
+def test_a_cuda_tensor_is_described_as_it_lies(tmp_path, view, in_place, copy):
+    pixels = view(np.random.default_rng(0).integers(0, 256, (9, 11, 3), np.uint8))
+    frame, _owner = frame_of(OnGpu(pixels), False, copy)
+    assert frame.memory == 1 and (frame.planes[0] == pixels.ctypes.data) == (in_place and not copy)
+    frame.memory = 0
+    assert (rgb_of(tmp_path, frame) == np.atleast_3d(pixels)).all()
+
+
+def test_a_net_on_the_cpu_refuses_a_frame_on_a_gpu(tmp_path):
+    net, pixels = cinfer.load(color_model(tmp_path), "cpu"), np.zeros((4, 4, 3), np.uint8)
+    with pytest.raises(cinfer.Error, match="the frame is on a GPU, but the net is on the CPU"):
+        net(OnGpu(pixels))
+    results = list(net.stream([pixels, OnGpu(pixels), pixels]))
+    assert [(bool(result.error), result.fatal) for result in results] == [(False, False), (True, False), (False, False)]
+
+
+@pytest.mark.gpu
+def test_a_cuda_tensor_goes_through_the_recipe(tmp_path, photo):
+    import torch
+
+    net, pixels = cinfer.load(color_model(tmp_path), "cuda"), np.array(Image.open(photo))
+    tensor = torch.from_numpy(pixels).cuda()
+    np.testing.assert_array_equal(net(tensor[5:, 7:90], bgr=True), net(pixels[5:, 7:90], bgr=True))
+    assert net.predict([tensor, tensor[..., 0]]) == net.predict([pixels, pixels[..., 0]])

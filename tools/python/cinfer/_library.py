@@ -59,6 +59,8 @@ class RawFrame(ctypes.Structure):
         ("strides", c_size_t * 3),
         ("yuv", c_int),
         ("orientation", c_int),
+        ("memory", c_int),
+        ("stream", c_void_p),
     )
 
 

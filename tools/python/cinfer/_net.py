@@ -115,8 +115,8 @@ class Net:
     ) -> list[list[Finding]]:
         """Each image's findings, best first: at most `top`, which is 5 classes or all boxes by default.
 
-        An image is a path, encoded bytes, a Pillow image or a uint8 array of RGB, RGBA or grey rows. With `bgr`,
-        arrays are in OpenCV's order.
+        An image is a path, encoded bytes, a Pillow image or a uint8 array or CUDA tensor of RGB, RGBA or grey rows.
+        With `bgr`, arrays are in OpenCV's order.
         """
         _check_inputs("predict", images, batch_size)
         results = self._run_all(Job(top, output, bgr), images, batch_size, stop_at_failure=True)
@@ -183,7 +183,7 @@ class Net:
 
     def _run_images(self, sources: Sequence[Any], bgr: bool) -> list[Any]:
         images = [open_image(source, bgr) for source in sources]
-        pointers = (ctypes.c_void_p * len(images))(*(image._as_parameter_ for image in images))
+        pointers = (ctypes.c_void_p * len(images))(*(image._as_parameter_ for image, _ in images))
         with self._lock:
             results = Handle(api.net_predict, api.results_free, self._net, pointers, len(images))
         return outputs_of(results)

@@ -66,12 +66,17 @@ def _on_its_device(value: Any) -> AbstractContextManager[Any]:
     return device if isinstance(device, AbstractContextManager) else nullcontext()
 
 
-def view_in_place(value: Any) -> View | None:
-    """None unless the elements are packed, row-major or channels-last."""
+def dlpack_of(value: Any) -> tuple[_DLTensor, Any]:
+    """The tensor's description, and what keeps it alive. On a GPU, the default stream then follows its writing."""
     on_gpu = gpu_of(value) is not None
     with _on_its_device(value) if on_gpu else nullcontext():
         capsule = value.__dlpack__(stream=_DEFAULT_STREAM if on_gpu else None)
-    dl = _capsule_contents(capsule, b"dltensor").contents
+    return _capsule_contents(capsule, b"dltensor").contents, capsule
+
+
+def view_in_place(value: Any) -> View | None:
+    """None unless the elements are packed, row-major or channels-last."""
+    on_gpu, (dl, capsule) = gpu_of(value) is not None, dlpack_of(value)
     if (dl.code, dl.bits) not in _DL_TYPES or dl.lanes != 1:
         raise Error(f"a tensor is {getattr(value, 'dtype', 'of another type')}, but must be one of {', '.join(DTYPES)}")
     shape = tuple(dl.shape[: dl.ndim])
