@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from conftest import ROOT
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import nn
+
+from cinfer.exporter.samples import pixels
 
 SIZE = 96
 LABELS = ["cat", "cup", "café", "spoon"]
@@ -59,7 +61,8 @@ def checkpoint(architecture, path="best.pt"):
     torch.manual_seed(0)
     model = (ultralytics.RTDETR if "rtdetr" in architecture else ultralytics.YOLO)(architecture)
     module, head = model.model.eval(), model.model.model[-1]
-    images = [np.array(Image.open(photo).resize((SIZE, SIZE))) for photo in photos()]
+    images = [ImageOps.pad(Image.open(photo), (SIZE, SIZE), color=(114,) * 3) for photo in photos()]
+    images += [pixels((SIZE, SIZE))]  # the exporter's example, on which the net must not blow up either
     x = torch.tensor(np.stack(images)).permute(0, 3, 1, 2) / 255
     for layer in module.modules():
         if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.bias is not None):
@@ -67,6 +70,7 @@ def checkpoint(architecture, path="best.pt"):
         if isinstance(layer, nn.BatchNorm2d):
             layer.train().momentum = 1.0
             layer.weight.uniform_(0.2, 0.5) if len(module.model) > 6 else layer.weight.uniform_(0.8, 1.2)
+            layer.bias.uniform_(0, 0.5)
     module(x)
     hooks = [_standardise(layer, 0.1) for layer in _scorers(head)]
     module.eval()(x)
