@@ -1,5 +1,7 @@
 """The exporter's check: what it must catch, and what it must let through."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -57,6 +59,20 @@ def test_wrong_scores_are_not_drowned_by_boxes(task, last, path, monkeypatch):
         cinfer.ExportError, match='at index [45] of axis 1 .* the first layer that differs is "sigmoid"'
     ):
         cinfer.export(Function(detector), path, X, task=task)
+
+
+@pytest.mark.parametrize(("steep", "passes"), [(True, True), (False, False)])
+def test_a_part_may_differ_only_as_the_original_does_by_rounding(steep, passes, path):
+    """The traced module is 0.03 off in its logits, which is a last bit or two of the steep one's input."""
+
+    def detector(x):
+        values = x.reshape(len(x), 6, -1)
+        logits = (values[:, 4:] - 0.75) * (1e5 if steep else 1) + (0.03 if hasattr(x, "slot") else 0)
+        return torch.cat([values[:, :4] * 600, logits.sigmoid()], 1)
+
+    x = 0.75 + X * 1e-5
+    with nullcontext() if passes else pytest.raises(cinfer.ExportError, match="at index [45] of axis 1"):
+        cinfer.export(Function(detector), path, x, task="detect")
 
 
 @pytest.mark.parametrize("bias", [-16, -200])

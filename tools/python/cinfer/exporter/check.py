@@ -1,6 +1,7 @@
 """Compares a written model with its source."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ QUANTIZED_TOLERANCE = 1e-1
 FAINTEST_PART = 1e-2
 # The share of its inputs' size, in units of the tolerance, that rounding leaves in a result which is nearly zero.
 ROUNDING = 1e-3
+# A steep part, such as a sigmoid of huge logits, may also differ as the original does from itself when its input moves
+# by this share, but by no more than MOST_NOISE.
+NUDGE, MOST_NOISE = 1e-6, 1e-1
 _ELEMENTS_A_RUN = 1 << 27
 
 
@@ -49,13 +53,12 @@ def _relative(difference: Array, size: Array) -> float:
     return float((difference / np.maximum(size, 1e-30)).max())
 
 
-def _worst_part(got: Array, expected: Array, axis: int, starts: Sequence[int]) -> tuple[float, int]:
-    """The largest error among the parts that begin at those places on an axis, and where that part begins."""
+def _part_errors(got: Array, expected: Array, axis: int, starts: Sequence[int]) -> Array:
+    """Those of the parts that begin at these places on an axis."""
     others = tuple(i for i in range(got.ndim) if i != axis)
     lengths = np.diff([*starts, got.shape[axis]])
     difference, size = (np.sqrt(np.add.reduceat(x.mean(others), starts) / lengths) for x in _squares(got, expected))
-    errors = difference / np.maximum(size, FAINTEST_PART)
-    return float(errors.max()), starts[int(errors.argmax())]
+    return np.asarray(difference / np.maximum(size, FAINTEST_PART))
 
 
 def _run(net: Any, inputs: Sequence[Array]) -> list[Array]:
@@ -103,12 +106,26 @@ class _Trial:
             if culprit:
                 raise ExportError(f"{output} is too faint to judge {self.where}{culprit}")
         for axis, starts in self._parts(layer, got, detects):
-            error, start = _worst_part(got, expected, axis, starts)
-            if error > self.tolerance:
+            errors = _part_errors(got, expected, axis, starts)
+            if errors.max() > self.tolerance:
+                index = self.graph.outputs.index(layer)
+                noise = np.max([_part_errors(run[index], expected, axis, starts) for run in self._nudged], axis=0)
+                errors[errors <= np.minimum(self.tolerance + 4 * noise, MOST_NOISE)] = 0
+            if errors.max() > self.tolerance:
                 raise ExportError(
-                    f"{output} differs from the original by {error:.2g} at index {start} of axis {axis} "
-                    f"{self.where}{self._walk()[0]}"
+                    f"{output} differs from the original by {errors.max():.2g} at index {starts[errors.argmax()]} of "
+                    f"axis {axis} {self.where}{self._walk()[0]}"
                 )
+
+    @cached_property
+    def _nudged(self) -> list[Sequence[Array]]:
+        """The original's outputs for inputs that differ only in their last bits."""
+        random = np.random.default_rng(0)
+
+        def nudge(x: Array) -> Array:
+            return np.asarray(x * random.uniform(1 - NUDGE, 1 + NUDGE, x.shape), x.dtype) if x.dtype.kind == "f" else x
+
+        return [self.source.run(list(map(nudge, self.inputs))) for _ in range(3)]
 
     def _parts(self, layer: Layer, got: Array, detects: bool) -> list[tuple[int, list[int]]]:
         """Boxes in pixels would drown the scores beside them."""
