@@ -255,6 +255,8 @@ void cinfer_results_free(cinfer_results *results);
 
 /* A raw output, as row-major float32 on the host. Row i of its first axis belongs to image i. */
 const cinfer_tensor *cinfer_results_output(const cinfer_results *results, int output);
+/* The same, but one of integers or booleans has its own type. */
+const cinfer_tensor *cinfer_results_own_output(const cinfer_results *results, int output);
 cinfer_task cinfer_results_task(const cinfer_results *results, int output);
 
 /* Some of an image's pixels, in COCO's run-length form: down each column from the left, the lengths of the runs that
@@ -339,10 +341,10 @@ void cinfer_pipeline_free(cinfer_pipeline *pipeline);
 cinfer_status cinfer_pipeline_submit_file(cinfer_pipeline *pipeline, const char *path, void *tag);
 cinfer_status cinfer_pipeline_submit_bytes(cinfer_pipeline *pipeline, const void *bytes, size_t size, void *tag);
 cinfer_status cinfer_pipeline_submit_frame(cinfer_pipeline *pipeline, const cinfer_frame *frame, void *tag);
-/* A batch of one, as row-major float32 on the host. The recipe is not applied. */
+/* A batch of one, row-major and on the host, as float32 or in the type of the model's input. No recipe is applied. */
 cinfer_status cinfer_pipeline_submit_tensor(cinfer_pipeline *pipeline, const cinfer_tensor *tensor, void *tag);
-/* Likewise, but `data` is not used: if the shape fits, a decoder thread has `read` write the elements. That returns
- * NULL, or the input's error. */
+/* Likewise, but `data` is not used: if the shape fits, a decoder thread has `read` write the elements, in the
+ * tensor's type. That returns NULL, or the input's error. */
 typedef const char *(*cinfer_read_callback)(void *tag, float *elements);
 cinfer_status cinfer_pipeline_submit_reader(cinfer_pipeline *pipeline, const cinfer_tensor *tensor,
                                             cinfer_read_callback read, void *tag);

@@ -7,7 +7,7 @@
 #include <string.h>
 
 bool ci_same_form(const ci_form *a, const ci_form *b) {
-    return a->is_image == b->is_image && ci_shape_equal(&a->shape, &b->shape);
+    return a->is_image == b->is_image && a->dtype == b->dtype && ci_shape_equal(&a->shape, &b->shape);
 }
 
 void ci_batch_free(ci_batch *batch) {
@@ -39,7 +39,8 @@ static cinfer_status run_images(cinfer_net *net, ci_item **items, int count, int
 
 static cinfer_status run(cinfer_net *net, ci_item **items, int count, ci_run_rules rules, ci_batch *batch) {
     const ci_form *form = &items[0]->form;
-    const size_t row_bytes = (size_t)ci_shape_count(&form->shape) * sizeof(float);
+    const size_t row_bytes = (size_t)ci_shape_count(&form->shape) * ci_dtype_size(ci_dtype_from_user(form->dtype));
+    batch->input.dtype = form->dtype;
     batch->input.rank = form->shape.rank;
     memcpy(batch->input.shape, form->shape.dims, sizeof batch->input.shape);
     batch->input.shape[0] = rules.size;

@@ -53,9 +53,12 @@ static cinfer_status load_image(ci_item *item) {
 static cinfer_status check_tensor(const cinfer_model *model, const ci_submission *source, ci_shape *shape) {
     const cinfer_tensor *tensor = source->data;
     const ci_shape *wanted = &model->inputs[0].shape;
-    if (!(tensor->data || source->read) || tensor->dtype != CINFER_FLOAT32 || tensor->layout != CINFER_NCHW ||
-        tensor->memory != CINFER_HOST || tensor->rank < 1 || tensor->rank > CI_MAX_RANK || tensor->shape[0] != 1)
-        return ci_fail(CINFER_ERROR_ARGUMENT, "a tensor must be a batch of one, as row-major float32 on the host");
+    const bool typed = tensor->dtype == CINFER_FLOAT32 || tensor->dtype == cinfer_model_input_dtype(model, 0);
+    if (!(tensor->data || source->read) || !typed || tensor->layout != CINFER_NCHW || tensor->memory != CINFER_HOST ||
+        tensor->rank < 1 || tensor->rank > CI_MAX_RANK || tensor->shape[0] != 1)
+        return ci_fail(
+            CINFER_ERROR_ARGUMENT,
+            "a tensor must be a batch of one, row-major and on the host, of float32 or of the input's integers");
     shape->rank = tensor->rank;
     memcpy(shape->dims, tensor->shape, (size_t)tensor->rank * sizeof *shape->dims);
     bool fits = ci_submitted_bytes(tensor) && shape->rank == wanted->rank;
@@ -70,6 +73,7 @@ static cinfer_status load_tensor(ci_item *item) {
     const ci_submission *source = item->source;
     const cinfer_tensor *tensor = source->data;
     CI_TRY(check_tensor(item->pipeline->model, source, &item->form.shape));
+    item->form.dtype = tensor->dtype;
     if (!source->read) {
         item->elements = tensor->data;
         return CINFER_OK;

@@ -238,7 +238,8 @@ cinfer_status cinfer_pipeline_submit_frame(cinfer_pipeline *pipeline, const cinf
 }
 
 size_t ci_submitted_bytes(const cinfer_tensor *tensor) {
-    double bytes = sizeof(float);
+    const bool known = tensor && (unsigned)tensor->dtype <= CINFER_BOOL;
+    double bytes = (double)ci_dtype_size(known ? ci_dtype_from_user(tensor->dtype) : CI_F32);
     for (int axis = 0; tensor && axis < tensor->rank && axis < CI_MAX_RANK; axis++)
         bytes *= (double)tensor->shape[axis];
     return bounded(bytes);

@@ -30,6 +30,7 @@ typedef struct {
 typedef struct {
     bool is_image;
     ci_shape shape; /* as a batch of one */
+    cinfer_dtype dtype;
 } ci_form;
 
 typedef struct ci_item {
@@ -118,7 +119,7 @@ void *ci_lane(void *worker);
 
 /* Gives the item this thread's latest error. */
 void ci_item_fail(ci_item *item, cinfer_status status, bool fatal);
-/* The bytes of its elements as float32, or 0 if its shape is absurd. */
+/* The bytes of its elements, or 0 if its shape is absurd. */
 size_t ci_submitted_bytes(const cinfer_tensor *tensor);
 bool ci_same_form(const ci_form *a, const ci_form *b);
 

@@ -20,22 +20,43 @@ static const ci_output *output_of(const cinfer_net *net, int index) {
     return NULL;
 }
 
+static int64_t count_of(const cinfer_tensor *tensor) {
+    int64_t count = 1;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        count *= tensor->shape[axis];
+    return count;
+}
+
 static cinfer_status prepare(cinfer_net *net, const cinfer_tensor *inputs, int input_count, cinfer_results *results) {
     results->output_count = net->output_count;
-    results->tensors = ci_pool_alloc(&results->pool, (size_t)net->output_count, sizeof *results->tensors);
+    results->tensors = ci_pool_alloc(&results->pool, 2 * (size_t)net->output_count, sizeof *results->tensors);
     results->outputs = ci_pool_alloc(&results->pool, (size_t)net->output_count, sizeof(const ci_output *));
     if (!results->tensors || !results->outputs)
         return ci_no_memory();
-    CI_TRY(cinfer_net_prepare(net, inputs, input_count, results->tensors, net->output_count));
+    results->own = results->tensors + net->output_count;
+    for (int i = 0; i < net->output_count; i++)
+        results->own[i].dtype = CINFER_OWN_DTYPE;
+    CI_TRY(cinfer_net_prepare(net, inputs, input_count, results->own, net->output_count));
     for (int i = 0; i < net->output_count; i++) {
-        cinfer_tensor *tensor = &results->tensors[i];
-        size_t count = 1;
-        for (int axis = 0; axis < tensor->rank; axis++)
-            count *= (size_t)tensor->shape[axis];
-        tensor->data = ci_pool_alloc(&results->pool, count, sizeof(float));
-        if (!tensor->data)
+        cinfer_tensor *own = &results->own[i], *floats = &results->tensors[i];
+        own->data = ci_pool_alloc(&results->pool, (size_t)count_of(own), ci_dtype_size(ci_dtype_from_user(own->dtype)));
+        *floats = *own;
+        floats->dtype = CINFER_FLOAT32;
+        if (own->dtype != CINFER_FLOAT32)
+            floats->data = ci_pool_alloc(&results->pool, (size_t)count_of(own), sizeof(float));
+        if (!own->data || !floats->data)
             return ci_no_memory();
         results->outputs[i] = output_of(net, i);
+    }
+    return CINFER_OK;
+}
+
+static cinfer_status run(cinfer_net *net, const cinfer_tensor *inputs, int input_count, const cinfer_results *results) {
+    CI_TRY(cinfer_net_run(net, inputs, input_count, results->own, results->output_count));
+    for (int i = 0; i < results->output_count; i++) {
+        const cinfer_tensor *own = &results->own[i];
+        if (own->dtype != CINFER_FLOAT32)
+            ci_to_floats(results->tensors[i].data, own->data, ci_dtype_from_user(own->dtype), count_of(own));
     }
     return CINFER_OK;
 }
@@ -56,13 +77,13 @@ static cinfer_status run_images(cinfer_net *net, cinfer_image *const *images, in
     ci_net_leave(net, previous);
     CI_TRY(status);
     input.data = batch.tensor.data;
-    return cinfer_net_run(net, &input, 1, results->tensors, results->output_count);
+    return run(net, &input, 1, results);
 }
 
 void ci_results_keep(cinfer_results *results, int count) {
     for (int i = 0; i < results->output_count; i++)
         if (results->tensors[i].rank && results->tensors[i].shape[0] == results->row_count)
-            results->tensors[i].shape[0] = count;
+            results->tensors[i].shape[0] = results->own[i].shape[0] = count;
     results->row_count = count;
 }
 
@@ -96,7 +117,7 @@ static cinfer_status run_tensors(cinfer_net *net, const cinfer_tensor *inputs, i
             placements[row].axes[axis] = (ci_fit){size, size, 0, size};
         }
     results->placements = placements;
-    return cinfer_net_run(net, inputs, count, results->tensors, results->output_count);
+    return run(net, inputs, count, results);
 }
 
 static cinfer_status start(const cinfer_net *net, cinfer_results **results) {

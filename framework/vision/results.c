@@ -17,6 +17,10 @@ const cinfer_tensor *cinfer_results_output(const cinfer_results *results, int ou
     return results && output >= 0 && output < results->output_count ? &results->tensors[output] : NULL;
 }
 
+const cinfer_tensor *cinfer_results_own_output(const cinfer_results *results, int output) {
+    return cinfer_results_output(results, output) ? &results->own[output] : NULL;
+}
+
 cinfer_task cinfer_results_task(const cinfer_results *results, int output) {
     const bool known = cinfer_results_output(results, output) && results->outputs[output];
     return known ? results->outputs[output]->task : CINFER_TASK_NONE;

@@ -23,7 +23,7 @@ struct cinfer_results {
     ci_pool pool;
     cinfer_model *model;
     int row_count, output_count;
-    cinfer_tensor *tensors;
+    cinfer_tensor *tensors, *own;   /* as floats, and in their own types */
     const ci_output **outputs;      /* NULL for a layer that is not among the model's outputs */
     const ci_placement *placements; /* one a row */
 

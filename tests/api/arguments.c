@@ -58,7 +58,7 @@ TEST(null_and_unknown_options) {
     }
     assert_invalid(cinfer_options_set_tune(NULL, 1));
     assert_refused(cinfer_options_set_device(options, "cuda:x"), CINFER_ERROR_ARGUMENT, "cuda:x");
-    assert_refused(cinfer_options_set_precision(options, NULL, "fp8"), CINFER_ERROR_ARGUMENT, "fp8");
+    assert_refused(cinfer_options_set_precision(options, NULL, "fp4"), CINFER_ERROR_ARGUMENT, "fp4");
     assert_invalid(cinfer_options_set_precision(options, NULL, ""));
     assert_refused(cinfer_options_set_backend(options, "*", "metal"), CINFER_ERROR_ARGUMENT, "metal");
     assert_invalid(cinfer_device_count(NULL));

@@ -49,6 +49,44 @@ TEST(every_layout_and_type_of_input) {
     cinfer_net_free(net);
 }
 
+TEST(integers_go_in_and_come_out_in_any_type) {
+    static const char json[] = JSON({
+        "format" : "cinfer",
+        "version" : 1,
+        "inputs" : [ {"name" : "x", "shape" : [3], "dtype" : "int32"} ],
+        "layers" : [ {"name" : "y", "type" : "gather", "inputs" : [ "x", "x" ]} ],
+        "outputs" : [ {"layer" : "y"} ]
+    });
+    cinfer_model *model;
+    assert_ok(cinfer_model_load_memory(json, strlen(json), NULL, 0, &model));
+    assert_int_equal(cinfer_model_input_dtype(model, 0), CINFER_INT32);
+    cinfer_net *net = net_of(model);
+    int64_t indices[] = {2, 0, 1};
+    int32_t own[3];
+    float floats[] = {2, 0, 0.9999f}, converted[3];
+    cinfer_tensor input = {.data = indices, .dtype = CINFER_INT64, .rank = 1, .shape = {3}};
+    cinfer_tensor output = {.data = own, .dtype = CINFER_OWN_DTYPE, .rank = 1, .shape = {3}};
+    assert_refused(cinfer_net_run(net, &input, 1, &output, 1), CINFER_ERROR_ARGUMENT, "CINFER_OWN_DTYPE");
+    assert_ok(cinfer_net_prepare(net, &input, 1, &output, 1));
+    assert_ok(cinfer_net_run(net, &input, 1, &output, 1));
+    assert_true(output.dtype == CINFER_INT32 && own[0] == 1 && own[1] == 2 && own[2] == 0);
+
+    indices[1] = (int64_t)1 << 32;
+    assert_refused(cinfer_net_run(net, &input, 1, &output, 1), CINFER_ERROR_VALUE, "index 2147483647 is out of range");
+    input.data = floats, output.data = converted;
+    input.dtype = output.dtype = CINFER_FLOAT32;
+    assert_ok(cinfer_net_run(net, &input, 1, &output, 1));
+    assert_true(converted[0] == 1 && converted[1] == 2 && converted[2] == 0);
+    cinfer_net_free(net);
+
+    net = tiny_net();
+    input = tiny_input(NULL, 1), output.dtype = CINFER_INT32;
+    assert_refused(cinfer_net_prepare(net, &input, 1, &output, 1), CINFER_ERROR_ARGUMENT, "it gives floats");
+    input.dtype = CINFER_UINT8;
+    assert_refused(cinfer_net_prepare(net, &input, 1, NULL, 0), CINFER_ERROR_ARGUMENT, "the model takes floats");
+    cinfer_net_free(net);
+}
+
 TEST(wrong_tensors_are_refused_and_the_net_goes_on) {
     enum { CASES = 12 };
     cinfer_net *net = tiny_net();
@@ -112,6 +150,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(more_batch_sizes_than_a_net_keeps_plans_for),
         cmocka_unit_test(preparing_gives_the_output_shape),
         cmocka_unit_test(every_layout_and_type_of_input),
+        cmocka_unit_test(integers_go_in_and_come_out_in_any_type),
         cmocka_unit_test(wrong_tensors_are_refused_and_the_net_goes_on),
         cmocka_unit_test(pixel_formats_and_strides_give_one_answer),
     };

@@ -7,7 +7,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (npy_parse(data, size, &array))
         return 0;
     array.data = data + array.data_at;
-    float *values = malloc((size_t)array.count * sizeof *values);
+    int64_t *values = malloc((size_t)array.count * sizeof *values);
+    npy_read(&array, 0, array.count, values);
+    array.read_as = CINFER_INT64;
     npy_read(&array, 0, array.count, values);
     free(values);
     return 0;

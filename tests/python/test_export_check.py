@@ -112,7 +112,7 @@ def test_a_failure_takes_a_few_lines(path, capfd):
     def failing(x):
         raise RuntimeError("no good\n" + "graph():\n" * 500)
 
-    many = Function(lambda x, *parts: sum(part(x) for part in parts), *(nn.Unfold(2) for _ in range(50)))
+    many = Function(lambda x, *parts: sum(part(x) for part in parts), *(nn.RReLU() for _ in range(50)))
     for module in (Function(failing), Function(lambda x: x if x.sum() > 0 else -x), many):
         with pytest.raises(cinfer.ExportError) as raised:
             cinfer.export(module, path, X)

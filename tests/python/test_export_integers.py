@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import zoo
+from command import DEVICES as COMMAND_DEVICES
+from command import infer
 from torch import nn
 
 import cinfer
 
+pytestmark = pytest.mark.filterwarnings("ignore")  # those of PyTorch's ONNX exporter
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -216,3 +220,47 @@ def test_shapes_that_depend_on_values_are_refused(function, through, tmp_path):
     ) as refusal:
         exported(Net(function), (ROWS,), tmp_path, through)
     assert len(str(refusal.value).splitlines()) == 3
+
+
+@pytest.mark.medium
+def test_faster_r_cnn_is_refused_with_advice(tmp_path):
+    from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
+
+    module = fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, min_size=64, max_size=64)
+    with pytest.raises(cinfer.ExportError, match="in rpn gives a shape that depends(.|\n)*RT-DETR"):
+        exported(module, (zoo.images(1, 64),), tmp_path)
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("family", ["volo", "tnt", "halonet"])
+def test_timms_models_that_unfold(family, tmp_path):
+    from timm.models import create_model, tnt, volo
+
+    torch.manual_seed(0)
+    if family == "volo":
+        module = volo.VOLO([1, 1, 0, 0], 64, num_classes=5, embed_dims=(16, 32, 32, 32), num_heads=(2, 2, 2, 2))
+    elif family == "tnt":
+        module = tnt.TNT(64, num_classes=5, embed_dim=32, inner_dim=8, depth=2, num_heads_inner=2, num_heads_outer=2)
+    else:
+        module = create_model("halonet26t", num_classes=5, zero_init_last=False)
+    size = 256 if family == "halonet" else 64
+    net, x = cinfer.load(exported(module, (zoo.images(1, size),), tmp_path), "cpu"), zoo.images(2, size, seed=2)
+    assert_same(net(x.numpy()), module(x))
+
+
+@pytest.mark.parametrize("device", COMMAND_DEVICES)
+def test_the_command_reads_and_writes_integers(device, tmp_path):
+    path = exported(Net(lambda i: i.gather(1, i[:, :1].expand(-1, 2)) + 1), (torch.tensor([[1, 2]]),), tmp_path)
+    x, saved = tmp_path / "x.npy", tmp_path / "y.npy"
+    np.save(x, np.array([[1, 2**53], [2, 0], [0, 5]], ">u8"))
+    for _ in range(2):  # it may replace its own file
+        outcome = infer(path, x, "--save", saved, device=device, status=1)
+    assert f" {2**53 + 1}" in outcome.out and "index 2 is out of range" in outcome.err
+    np.testing.assert_array_equal(np.load(saved), np.int64([[2**53 + 1] * 2, [-1, -1], [1, 1]]), strict=True)
+    np.save(x, np.float32([[1, 2.5]]))
+    assert "not among the integers" in infer(path, x, device=device, status=1).err
+
+
+def test_an_image_gives_integers_too(tmp_path):
+    net = cinfer.load(exported(Net(lambda x: x.argmax(1)), (floats(1, 3, 6, 5),), tmp_path, image={}), "cpu")
+    assert_same(net(PIXELS[0].numpy()), PIXELS[:1].argmax(3))

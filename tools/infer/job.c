@@ -51,7 +51,7 @@ static const char *read_row(void *tag, float *elements) {
 
 void job_add_row(job *j, ticket *t, shared_npy *rows) {
     const npy_array *array = &rows->file.array;
-    cinfer_tensor row = {.rank = array->rank};
+    cinfer_tensor row = {.dtype = array->read_as, .rank = array->rank};
     memcpy(row.shape, array->shape, sizeof row.shape);
     row.shape[0] = 1;
     t->is_lone = array->shape[0] == 1;

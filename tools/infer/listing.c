@@ -172,6 +172,7 @@ static void list_tensor(job *j, const cinfer_model *model, const char *path) {
         add_failure(j, path, problem);
         return;
     }
+    file.array.read_as = cinfer_model_input_dtype(model, 0);
     char *misfit = fit_rows(model, &file.array);
     if (misfit)
         add_failure(j, path, misfit);

@@ -11,6 +11,18 @@ enum { MAX_HEADER_BYTES = NPY_MOST_HEADER_BYTES - 12 };
 
 static const char damaged[] = "its .npy header is damaged", truncated[] = "the .npy file is truncated";
 
+static const struct {
+    const char *code; /* NumPy's */
+    int64_t lowest, highest;
+} types[] = {[CINFER_FLOAT32] = {"<f4"},
+             [CINFER_FLOAT16] = {"<f2"},
+             [CINFER_UINT8] = {"|u1", 0, UINT8_MAX},
+             [CINFER_INT32] = {"<i4", INT32_MIN, INT32_MAX},
+             [CINFER_INT64] = {"<i8", INT64_MIN, INT64_MAX},
+             [CINFER_BOOL] = {"|b1", 0, 1}};
+
+size_t element_bytes(cinfer_dtype dtype) { return (size_t)(types[dtype].code[2] - '0'); }
+
 /* The header is a Python dictionary. This finds where a key's value starts, or gives "". */
 static const char *value_of(const char *header, const char *key) {
     const char *at = strstr(header, key);
@@ -98,18 +110,35 @@ static float from_half(unsigned bits) {
     return bits >> 15 ? -size : size;
 }
 
-static float element(const npy_array *array, int64_t index) {
+/* Those of a signed integer are extended. */
+static uint64_t bits_of(const npy_array *array, int64_t index) {
     const int size = array->item_bytes, unused_bits = 64 - 8 * size;
-    union {
+    uint64_t bits = 0;
+    for (int i = 0; i < size; i++)
+        bits = bits << 8 | array->data[index * size + (array->big_endian ? i : size - 1 - i)];
+    return array->kind == 'i' ? (uint64_t)((int64_t)(bits << unused_bits) >> unused_bits) : bits;
+}
+
+static double real_of(const npy_array *array, uint64_t bits) {
+    const union {
         uint64_t bits;
         float single;
         double twice;
-    } value = {0};
-    for (int i = 0; i < size; i++)
-        value.bits = value.bits << 8 | array->data[index * size + (array->big_endian ? i : size - 1 - i)];
+    } value = {bits};
     if (array->kind == 'f')
-        return size == 2 ? from_half((unsigned)value.bits) : size == 4 ? value.single : (float)value.twice;
-    return array->kind == 'i' ? (float)((int64_t)(value.bits << unused_bits) >> unused_bits) : (float)value.bits;
+        return array->item_bytes == 2 ? from_half((unsigned)bits) : array->item_bytes == 4 ? value.single : value.twice;
+    return array->kind == 'i' ? (double)(int64_t)bits : (double)bits;
+}
+
+/* A float may miss its integer by what a recipe's rounding leaves. */
+static bool store_whole(const npy_array *array, uint64_t bits, void *to) {
+    const double real = real_of(array, bits);
+    if (array->kind == 'f' ? !(fabs(real) < 0x1p63 && fabs(real - rint(real)) < 1e-3)
+                           : array->kind == 'u' && bits > INT64_MAX)
+        return false;
+    const int64_t whole = array->kind == 'f' ? llrint(real) : (int64_t)bits;
+    memcpy(to, &whole, element_bytes(array->read_as));
+    return whole >= types[array->read_as].lowest && whole <= types[array->read_as].highest;
 }
 
 static int64_t fortran_index(const npy_array *array, int64_t index) {
@@ -119,17 +148,28 @@ static int64_t fortran_index(const npy_array *array, int64_t index) {
     return stored;
 }
 
-void npy_read(const npy_array *array, int64_t first, int64_t count, float *to) {
-    if (array->kind == 'f' && array->item_bytes == 4 && !array->big_endian && !array->fortran_order)
-        memcpy(to, array->data + 4 * first, 4 * (size_t)count);
-    else
-        for (int64_t i = 0; i < count; i++)
-            to[i] = element(array, array->fortran_order ? fortran_index(array, first + i) : first + i);
+bool npy_is_as_wanted(const npy_array *array) {
+    return array->kind == types[array->read_as].code[1] && (size_t)array->item_bytes == element_bytes(array->read_as) &&
+           !array->big_endian && !array->fortran_order;
 }
 
-void npy_header(const int64_t *shape, int rank, char header[NPY_HEADER_BYTES]) {
-    char *at = header + sprintf(header, NPY_MAGIC "\1%c%c%c{'descr': '<f4', 'fortran_order': False, 'shape': (", 0,
-                                NPY_HEADER_BYTES - 10, 0);
+const char *npy_read(const npy_array *array, int64_t first, int64_t count, void *to) {
+    const size_t size = element_bytes(array->read_as);
+    if (npy_is_as_wanted(array))
+        return memcpy(to, array->data + (size_t)first * size, (size_t)count * size), NULL;
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t bits = bits_of(array, array->fortran_order ? fortran_index(array, first + i) : first + i);
+        if (array->read_as == CINFER_FLOAT32)
+            ((float *)to)[i] = (float)real_of(array, bits);
+        else if (!store_whole(array, bits, (char *)to + (size_t)i * size))
+            return "it has a number that is not among the integers which the model's input takes";
+    }
+    return NULL;
+}
+
+void npy_header(cinfer_dtype dtype, const int64_t *shape, int rank, char header[NPY_HEADER_BYTES]) {
+    char *at = header + sprintf(header, NPY_MAGIC "\1%c%c%c{'descr': '%s', 'fortran_order': False, 'shape': (", 0,
+                                NPY_HEADER_BYTES - 10, 0, types[dtype].code);
     for (int axis = 0; axis < rank; axis++)
         at += sprintf(at, "%lld, ", (long long)shape[axis]);
     at += sprintf(at, ")}");

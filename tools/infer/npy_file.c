@@ -30,21 +30,21 @@ const char *npy_open(const char *path, npy_file *file) {
     return problem;
 }
 
-const char *npy_load(const npy_file *file, int64_t first, int64_t count, float *to) {
+const char *npy_load(const npy_file *file, int64_t first, int64_t count, void *to) {
     npy_array array = file->array;
+    const size_t size = element_bytes(array.read_as);
     if (array.data)
-        return npy_read(&array, first, count, to), NULL;
-    if (array.kind == 'f' && array.item_bytes == sizeof *to && !array.big_endian)
-        return read_at(file->descriptor, array.data_at + (size_t)first * sizeof *to, (size_t)count * sizeof *to, to);
+        return npy_read(&array, first, count, to);
+    if (npy_is_as_wanted(&array))
+        return read_at(file->descriptor, array.data_at + (size_t)first * size, (size_t)count * size, to);
     unsigned char piece[PIECE_BYTES];
     array.data = piece;
     for (int64_t done = 0, most = PIECE_BYTES / array.item_bytes; done < count; done += most) {
         const int64_t some = count - done < most ? count - done : most;
         const char *problem = read_at(file->descriptor, array.data_at + (size_t)((first + done) * array.item_bytes),
                                       (size_t)(some * array.item_bytes), piece);
-        if (problem)
+        if (problem || (problem = npy_read(&array, 0, some, (char *)to + (size_t)done * size)))
             return problem;
-        npy_read(&array, 0, some, to + done);
     }
     return NULL;
 }

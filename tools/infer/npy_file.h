@@ -11,7 +11,7 @@ typedef struct {
 /* These two give NULL, or what is wrong with the file. */
 const char *npy_open(const char *path, npy_file *file);
 /* As npy_read. Any thread may call it. */
-const char *npy_load(const npy_file *file, int64_t first, int64_t count, float *to);
+const char *npy_load(const npy_file *file, int64_t first, int64_t count, void *to);
 void npy_close(npy_file *file);
 
 /* An open file whose rows several threads read. The last holder closes it. */

@@ -118,15 +118,25 @@ void print_findings(const arguments *args, const item *it, const cinfer_finding 
         puts("  nothing found");
 }
 
+static void print_element(const cinfer_tensor *tensor, int64_t at) {
+    if (tensor->dtype == CINFER_FLOAT32)
+        printf(" %.6g", ((const float *)tensor->data)[at]);
+    else if (tensor->dtype == CINFER_INT64)
+        printf(" %lld", (long long)((const int64_t *)tensor->data)[at]);
+    else
+        printf(" %d", tensor->dtype == CINFER_INT32 ? ((const int32_t *)tensor->data)[at]
+                                                    : ((const uint8_t *)tensor->data)[at]);
+}
+
 void print_tensor(const arguments *args, const item *it) {
-    const cinfer_tensor *tensor = cinfer_results_output(it->answer->results, shown_output(it->answer->results));
+    const cinfer_tensor *tensor = cinfer_results_own_output(it->answer->results, shown_output(it->answer->results));
     const int batched = tensor->rank && tensor->shape[0] == it->answer->row_count;
     const int64_t count = elements_of(tensor->shape + batched, tensor->rank - batched);
     begin(args, it);
     fputs(args->json ? ", \"shape\": " : "  ", stdout);
     put_shape(stdout, tensor->shape + batched, tensor->rank - batched);
     for (int i = 0; !args->json && i < count && i < SHOWN_VALUES; i++)
-        printf(" %.6g", ((const float *)tensor->data)[batched * it->answer->row * count + i]);
+        print_element(tensor, (int64_t)batched * it->answer->row * count + i);
     puts(args->json                    ? "}"
          : count <= SHOWN_VALUES       ? ""
          : args->save || args->picture ? " ..."

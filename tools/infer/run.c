@@ -61,7 +61,7 @@ static void save(session *s, const item *it) {
         return;
     }
     /* An output without a row for each input is saved whole, once for its batch. */
-    const cinfer_tensor *output = cinfer_results_output(a->results, 0);
+    const cinfer_tensor *output = cinfer_results_own_output(a->results, 0);
     if (output->rank && output->shape[0] == a->row_count)
         rows_add(&s->files[OUTPUTS], output, it->answer->row, 1);
     else if (it->answer->row == 0)
@@ -91,6 +91,7 @@ static void find_shapes(session *s) {
     input.shape[0] = input.shape[0] < 0 ? 1 : input.shape[0];
     const int count = cinfer_net_output_count(net);
     cinfer_tensor *outputs = allocated(calloc((size_t)count, sizeof *outputs));
+    outputs->dtype = CINFER_OWN_DTYPE;
     if (cinfer_net_prepare(net, &input, 1, outputs, count) == CINFER_OK) {
         rows_add(&s->files[OUTPUTS], outputs, 0, 0);
         rows_add(&s->files[INPUTS], &input, 0, 0);
@@ -98,13 +99,14 @@ static void find_shapes(session *s) {
     free(outputs);
 }
 
-static cinfer_tensor read_tensor(const char *path) {
+static cinfer_tensor read_tensor(const char *path, cinfer_dtype dtype) {
     npy_file file;
     const char *problem = npy_open(path, &file);
-    cinfer_tensor tensor = {.rank = file.array.rank};
+    file.array.read_as = dtype;
+    cinfer_tensor tensor = {.dtype = dtype, .rank = file.array.rank};
     memcpy(tensor.shape, file.array.shape, sizeof tensor.shape);
     if (!problem) {
-        tensor.data = allocated(calloc((size_t)file.array.count, sizeof(float)));
+        tensor.data = allocated(calloc((size_t)file.array.count, element_bytes(dtype)));
         problem = npy_load(&file, 0, file.array.count, tensor.data);
     }
     if (problem)
@@ -121,7 +123,7 @@ static void run_together(session *s) {
         usage_error("%s has %d inputs, so it needs as many .npy files, in their order", args->model, count);
     cinfer_tensor *inputs = allocated(calloc((size_t)count, sizeof *inputs));
     for (int i = 0; i < count; i++)
-        inputs[i] = read_tensor(args->inputs[i]);
+        inputs[i] = read_tensor(args->inputs[i], cinfer_model_input_dtype(s->model, i));
     cinfer_answer whole = {.row_count = inputs->rank ? (int)inputs->shape[0] : 1, .input = inputs};
     require(cinfer_net_predict_tensors(create_net(args, s->model, 0), inputs, count, &whole.results));
     ticket *named = new_ticket(args->inputs[0], 0, 0);

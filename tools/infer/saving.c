@@ -16,15 +16,18 @@ row_file rows_open(const char *name) { return name ? (row_file){output_open(name
 
 static void write_header(const row_file *rows) {
     char header[NPY_HEADER_BYTES];
-    npy_header(rows->shape, rows->rank, header);
+    npy_header(rows->dtype, rows->shape, rows->rank, header);
     output_write(&rows->file, header, sizeof header);
 }
 
+/* They hold NaN, false, or an integer with every bit set. */
 static void write_missing(row_file *rows) {
     const float nan = NAN;
+    const int64_t whole = rows->dtype == CINFER_BOOL ? 0 : -1;
     for (; rows->rank && rows->missing; rows->missing--, rows->shape[0]++)
         for (int64_t i = elements_of(rows->shape + 1, rows->rank - 1); i > 0; i--)
-            output_write(&rows->file, &nan, sizeof nan);
+            output_write(&rows->file, rows->dtype == CINFER_FLOAT32 ? (const void *)&nan : &whole,
+                         element_bytes(rows->dtype));
 }
 
 void rows_add(row_file *rows, const cinfer_tensor *tensor, int64_t first, int64_t count) {
@@ -34,6 +37,7 @@ void rows_add(row_file *rows, const cinfer_tensor *tensor, int64_t first, int64_
     const size_t shape_bytes = (size_t)(rank - 1) * sizeof *rows->shape;
     if (!rows->rank) {
         rows->rank = rank;
+        rows->dtype = tensor->dtype;
         memcpy(rows->shape + 1, tensor->shape + 1, shape_bytes);
         write_header(rows);
         write_missing(rows);
@@ -41,10 +45,12 @@ void rows_add(row_file *rows, const cinfer_tensor *tensor, int64_t first, int64_
     if (rows->rank != rank || memcmp(rows->shape + 1, tensor->shape + 1, shape_bytes) != 0)
         die(EXIT_FAILED, "%s: row %lld has another shape than those before it; save inputs of different sizes apart",
             rows->file.name, (long long)rows->shape[0]);
-    const int64_t row_count = elements_of(rows->shape + 1, rank - 1);
+    if (rows->dtype != tensor->dtype)
+        die(EXIT_FAILED, "%s: row %lld has another type than those before it; save images and tensors apart",
+            rows->file.name, (long long)rows->shape[0]);
+    const size_t row_bytes = (size_t)elements_of(rows->shape + 1, rank - 1) * element_bytes(rows->dtype);
     if (count)
-        output_write(&rows->file, (const float *)tensor->data + first * row_count,
-                     (size_t)(count * row_count) * sizeof(float));
+        output_write(&rows->file, (const char *)tensor->data + (size_t)first * row_bytes, (size_t)count * row_bytes);
     rows->shape[0] += count;
 }
 
@@ -192,9 +198,13 @@ bool is_own_picture(const char *path) {
 bool is_foreign(const char *path) {
     char start[NPY_HEADER_BYTES], ours[NPY_HEADER_BYTES];
     read_start(path, start);
-    npy_header(NULL, 0, ours);
+    for (cinfer_dtype dtype = CINFER_FLOAT32; dtype <= CINFER_BOOL; dtype++) {
+        npy_header(dtype, NULL, 0, ours);
+        if (!memcmp(start, ours, (size_t)((char *)memchr(ours, '(', sizeof ours) - ours)))
+            return false;
+    }
     if (!memcmp(start, NPY_MAGIC, strlen(NPY_MAGIC)))
-        return memcmp(start, ours, (size_t)((char *)memchr(ours, '(', sizeof ours) - ours)) != 0;
+        return true;
     if (!memcmp(start, Y4M_MAGIC, strlen(Y4M_MAGIC)))
         return !memmem(start, sizeof start, Y4M_SIGNATURE, strlen(Y4M_SIGNATURE));
     return cinfer_image_format(start, sizeof start) && !png_is_signed(start, sizeof start);

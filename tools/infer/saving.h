@@ -7,13 +7,14 @@
 /* A .npy file that grows by rows. With a NULL name, these do nothing. */
 typedef struct {
     output_file file;
+    cinfer_dtype dtype;
     int rank; /* 0 until a row has come */
     int64_t shape[CINFER_MAX_RANK];
-    int64_t missing; /* rows of NaN that wait for the shape */
+    int64_t missing; /* rows that wait for the shape */
 } row_file;
 
 row_file rows_open(const char *name);
-/* Appends rows of a float32 tensor. With none, it only fixes the shape. */
+/* Appends rows of a tensor. With none, it only fixes the shape. */
 void rows_add(row_file *rows, const cinfer_tensor *tensor, int64_t first, int64_t count);
 void rows_add_missing(row_file *rows);
 /* Finishes each file, and then puts them all in place. One without a shape is dropped. */

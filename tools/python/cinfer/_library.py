@@ -140,7 +140,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "image_measure": (_STATUS, _S, c_size_t, _P, _P),
     "image_free": (None, _P),
     "results_free": (None, _P),
-    "results_output": (ctypes.POINTER(Tensor), _P, _I),
+    "results_own_output": (ctypes.POINTER(Tensor), _P, _I),
     "results_task": (_I, _P, _I),
     "results_find": (_STATUS, _P, _I, _I, _I, _P, _P),
     "results_picture": (_STATUS, _P, _I, _I, _P),

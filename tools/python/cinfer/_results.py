@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from cinfer._library import TASKS, RawFinding, Tensor, api, decode
+from cinfer._library import DTYPES, TASKS, RawFinding, Tensor, api, decode
 
 _PICTURE_TYPES = {0: np.float32, 2: np.uint8, 3: np.int32}  # by the library's codes
 
@@ -91,9 +91,9 @@ def picture_of(results: Any, output: int, row: int) -> Any:
 def outputs_of(results: Any, row: int | None = None, row_count: int = 0) -> list[Any]:
     """Each output, or one row of each that has a row for each input."""
     arrays = []
-    for pointer in itertools.takewhile(bool, (api.results_output(results, index) for index in itertools.count())):
+    for pointer in itertools.takewhile(bool, (api.results_own_output(results, index) for index in itertools.count())):
         tensor = pointer.contents
         by_row = row is not None and tensor.sizes[:1] == (row_count,)
-        arrays.append(array := np.empty(tensor.sizes[by_row:], np.float32))
+        arrays.append(array := np.empty(tensor.sizes[by_row:], DTYPES[tensor.dtype]))
         ctypes.memmove(array.ctypes.data, tensor.data + (row or 0) * by_row * array.nbytes, array.nbytes)
     return arrays
