@@ -28,7 +28,7 @@ def keras_file(path, kind, shape):
     )
 
 
-@pytest.mark.parametrize("kind", ["float"])
+@pytest.mark.parametrize("kind", ["float", "uint8"])
 @pytest.mark.parametrize("shape", ["n, 12, 16, 3", "n, rows, columns, 3"])
 def test_a_recipe_feeds_a_keras_file(tmp_path, photo, kind, shape):
     source, path = keras_file(tmp_path / "keras.onnx", kind, shape), tmp_path / "model.json"
@@ -51,7 +51,7 @@ class ChannelsLast(nn.Conv2d):
         return super().forward(x.permute(0, 3, 1, 2).float())
 
 
-@pytest.mark.parametrize("dtype", [np.float32])
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
 @torch.no_grad()
 def test_a_module_with_its_channels_last_keeps_its_sizes_open(tmp_path, photo, dtype):
     module, frame = ChannelsLast(3, 2, 3), np.asarray(Image.open(photo))

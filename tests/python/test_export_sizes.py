@@ -97,7 +97,7 @@ def test_stays_open(name, device, path):
         (lambda x: x.mean((2, 3)).squeeze(), 2, (5, 3, 5, 7), (1, 3, 16, 16), "needs batch >= 2"),
         (lambda x: torch.cat([t - t.mean(0) for t in x.split(4)]), 8, (8, 3, 5, 7), (2, 3, 16, 16), "fixed at 8"),
         (lambda x: x * int(x.shape[3]), 1, (2, 3, 5, 16), (1, 3, 16, 8), "the width is fixed at 16"),
-        (lambda x: x * torch.arange(x.shape[3]).cumsum(0), 1, (2, 3, 5, 16), (1, 3, 16, 8), "because cumsum"),
+        (lambda x: x * (torch.arange(x.shape[3]) > 2), 1, (2, 3, 5, 16), (1, 3, 16, 8), "because gt"),
         (lambda x: x * {16: 2}[x.shape[3]], 1, (2, 3, 16, 16), (1, 3, 16, 8), "test_export_sizes.py, line"),
         (lambda x: x * {1: 2}[len(x)], 1, (1, 3, 5, 7), (2, 3, 16, 16), "the batch size is fixed at 1"),
     ],
@@ -283,3 +283,24 @@ def test_an_empty_placeholder_leaves_the_sizes_open(path):
     module = Function(lambda x: torch.cat([x.relu(), torch.empty(x.shape[0], 0, *x.shape[2:]), x], 1))
     cinfer.export(module, path, noise(1, 3, 4, 4))
     assert_same(cinfer.load(path, "cpu"), module, [(1, 3, 4, 4), (2, 3, 5, 7)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[..., : int(x.shape[3] / 2)] * isinstance(2, int),
+        lambda x: x / torch.tensor([[x.shape[2], x.shape[3]], [1, 2]]).sum(0)[1],
+        lambda x: x + torch.linspace(-1, 1, x.shape[3]),
+        lambda x: x.masked_fill(torch.arange(x.shape[3]) >= x.shape[3] - 2, -5),
+        lambda x: x * (torch.arange(x.shape[3]) - 2 >= 0) + (torch.arange(x.shape[3]) + 2 >= 2),
+        lambda x: x * torch.cat([torch.ones(x.shape[3] - 3), torch.zeros(x.shape[2])[:3]]),
+    ],
+)
+def test_a_recipe_of_many_sizes_keeps_grids_and_masks_open(function, path):
+    class Module(nn.Module):  # `int` is replaced in the file of a module's class
+        def forward(self, x):
+            return function(x)
+
+    cinfer.export(Module(), path, torch.rand(1, 3, 12, 16), image={"resize": 12})
+    for x in (torch.rand(2, 3, 12, 21), torch.rand(1, 3, 30, 12)):
+        np.testing.assert_allclose(cinfer.load(path, "cpu")(x), function(x), atol=1e-6)

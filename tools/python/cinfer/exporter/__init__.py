@@ -18,7 +18,7 @@ from .graph import Array, Graph
 from .opening import Fixed, derive, notices
 from .precision import widen
 from .results import Labels, confirm_task, output_keys
-from .samples import Sized, has_formulas, image_input, with_layout, with_levels
+from .samples import Sized, gives_many_sizes, has_formulas, image_input, with_layout, with_levels
 from .sizes import mapped
 from .tracing import FrontEnd, name_layers
 from .ultralytics import with_defaults
@@ -168,7 +168,7 @@ def _front_end(model: Any, examples: list[Any], image: Mapping[str, Any] | None,
         from .huggingface import encoder_of
 
         model = encoder_of(model, "image" if first.ndim == 4 else "text") or model
-    source = TorchFrontEnd(model, [first, *examples[1:]])
+    source = TorchFrontEnd(model, [first, *examples[1:]], gives_many_sizes(image))
     if (with_layout(image, first.shape) or {}).get("layout") == "nhwc" and first.ndim == 4:
         source.size_names[0][1:] = [*source.size_names[0][2:], None]
     return source

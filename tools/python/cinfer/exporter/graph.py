@@ -87,6 +87,7 @@ class Graph:
     layers: list[Layer] = field(default_factory=list)
     outputs: list[Layer] = field(default_factory=list)
     origin: Origin = Origin()  # of the layers that are emitted next
+    many_sizes: bool = False  # it is worth computing masks and grids in each run, to keep the image's size open
     # The view that each rearranging layer was made for.
     views: dict[Layer, View] = field(default_factory=dict)
     # The source's own name for a layer's values, and how the source arranges them.

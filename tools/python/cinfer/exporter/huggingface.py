@@ -20,7 +20,7 @@ _HEADS: dict[str, tuple[str | None, list[str]]] = {
     "ForSemanticSegmentation": ("segment", ["logits"]),
     "ForObjectDetection": ("detect", ["logits", "pred_boxes"]),
     "ForDepthEstimation": (None, ["predicted_depth"]),
-    "ForImageSuperResolution": (None, ["reconstruction"]),
+    "ForImageSuperResolution": ("image", ["reconstruction"]),
 }
 _EMBEDDINGS = ["image_embeds", "text_embeds", "last_hidden_state", "pooler_output"]
 # How a model with several encoders runs one of them, and the name of the result if that is a plain tensor.
@@ -95,7 +95,9 @@ def _module(request: Request) -> Any:
     return module
 
 
-def _decoding(task: str | None, config: Any) -> dict[str, Any]:
+def _decoding(task: str | None, fields: Sequence[str], config: Any) -> dict[str, Any]:
+    if "predicted_depth" in fields:
+        return {"enlarge": "bicubic"}
     if task == "classify" and config.problem_type == "regression":
         return {"scores": "none"}
     if task == "classify" and (config.problem_type == "multi_label_classification" or config.num_labels == 1):
@@ -165,7 +167,7 @@ def load(request: Request) -> Source:
     task, fields = head or (None, _EMBEDDINGS)
     channels = getattr(getattr(config, "vision_config", config), "num_channels", 3)
     source = Source(encoder or _returning(module, "image", fields), _recipe(request, channels), task, channels=channels)
-    source.decoding = _decoding(task, config)
+    source.decoding = _decoding(task, fields, config)
     if task in ("classify", "segment", "detect") and not request.checkpoint:
         source.labels = [config.id2label[index] for index in range(config.num_labels)]
     return source

@@ -23,7 +23,8 @@ _MOST_SLICES = 16
 
 def where(graph: Graph, condition: Value, a: Value, b: Value) -> Value:
     """Under a constant mask, the side that isn't chosen must be finite if it depends on the input."""
-    if from_input(condition) or whole.has_whole_view(a, b):
+    computed = from_input(condition) or (graph.many_sizes and isinstance(plain(condition), View))
+    if computed or whole.has_whole_view(a, b):
         return whole.choose(graph, condition, a, b)
     mask = fixed(plain(condition), "a condition").astype(bool)
     a, b = operand(graph, a), operand(graph, b)

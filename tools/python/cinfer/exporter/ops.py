@@ -13,7 +13,7 @@ from .errors import ShapeError, Unsupported
 from .graph import BOOL, FLOAT, Array, Graph
 from .shapes import broadcast, replaced, slice_ends
 from .sizes import Dim, Formula, Number, equal, hint, larger, names_in, quotient, smaller
-from .uniform import plain, repeated
+from .uniform import plain, repeated, sole_value
 from .views import (
     Value,
     View,
@@ -179,7 +179,9 @@ def adaptive_pool(graph: Graph, x: Value, mode: str, size: Sequence[int]) -> Val
 
 def resize(graph: Graph, x: Value, size: Sequence[int] | None, scale: Sequence[float] | None, **attrs: Any) -> Value:
     target = {"size": _pair(size, 1)} if size else {"scale": _pair(scale or (), 1)}
-    return _as_image(graph, x, lambda x: apply(graph, "resize", x, **target, **attrs))
+    resized = _as_image(graph, x, lambda x: apply(graph, "resize", x, **target, **attrs))
+    value = sole_value(x) if attrs.get("mode") == "nearest" else None
+    return resized if value is None else repeated(graph, value, resized.shape)
 
 
 def pad(graph: Graph, x: Value, before: Sequence[Dim], after: Sequence[Dim], mode: str, value: float = 0) -> Value:
@@ -409,6 +411,8 @@ def concat(graph: Graph, parts: Sequence[Value], axis: int) -> Value:
     parts = [part for part in parts if 0 not in part.shape] or parts[:1]
     if len(parts) == 1:
         return parts[0]
+    if (value := sole_value(*parts)) is not None:
+        return repeated(graph, value, replaced(parts[0].shape, axis % parts[0].ndim, sum(x.shape[axis] for x in parts)))
     deciding = [part for part in parts if from_input(part) or whole.has_whole_view(part)]
     dtype = whole.common_type(*deciding) if deciding else FLOAT
     layers = [whole.typed_layer(graph, part, dtype) for part in parts]

@@ -98,6 +98,13 @@ def has_formulas(recipe: Recipe) -> bool:
     return any(isinstance(size, str) for size in (sizes if isinstance(sizes, list | tuple) else [sizes]))
 
 
+def gives_many_sizes(recipe: Recipe) -> bool:
+    """Does the input's size follow the image's?"""
+    if recipe is None or recipe.keys() & {"crop", "letterbox"}:
+        return False
+    return has_formulas(recipe) or ("pad" not in recipe and not isinstance(recipe.get("resize"), list | tuple))
+
+
 def recipe_size(recipe: Recipe) -> Shape | None:
     """The height and width that the recipe makes of a square image, or by its formulas of a small 4:3 one."""
     recipe = recipe or {}

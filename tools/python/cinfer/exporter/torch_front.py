@@ -5,7 +5,7 @@ import inspect
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -18,6 +18,7 @@ from .graph import Array, Graph
 from .shapes import Shape
 from .sizes import Scope, hint
 from .torch_aliases import Slot
+from .torch_numbers import symbolic_numbers
 from .torch_symbols import symbolic_builtins
 from .torch_tracer import Traced, Tracer
 from .tracing import BATCH, finish, input_shapes
@@ -99,8 +100,9 @@ def _failure(error: Exception) -> str:
 
 
 class TorchFrontEnd:
-    def __init__(self, module: torch.nn.Module, examples: list[Array]) -> None:
-        self.module = _private_copy(module)
+    def __init__(self, module: torch.nn.Module, examples: list[Array], many_sizes: bool = False) -> None:
+        """With `many_sizes`, an open image size is worth computing grids and masks in each run."""
+        self.module, self.many_sizes = _private_copy(module), many_sizes
         self.examples, self.half, self.size_names = examples, False, _size_names(examples)
         self.output_names: list[str] = []
         self._fixed: set[str] = set()
@@ -113,6 +115,7 @@ class TorchFrontEnd:
         self, scope: Scope, shapes: Sequence[Shape], inputs: Sequence[Array], see: Callable[[str, Array], None] | None
     ) -> Graph:
         module, graph = _private_copy(self.module), Graph(scope)  # a module may keep what it computes
+        graph.many_sizes = self.many_sizes and bool(scope.hints.keys() - {BATCH})
         tracer = Tracer(module, graph, see)
         traced = [
             Traced(tracer, Slot(torch.tensor(x), View.of(graph.add_input(name, shape, x.dtype))), shape)
@@ -125,6 +128,7 @@ class TorchFrontEnd:
                 _as_export(),
                 torch._C._AutoDispatchBelowADInplaceOrView(),
                 symbolic_builtins(Traced),
+                symbolic_numbers(module) if graph.many_sizes else nullcontext(),
                 tracer,
             ):
                 returned = module(*traced)

@@ -108,7 +108,8 @@ _COMPARISONS = {
 }
 _BITS = {"and": "and", "or": "or", "xor": "xor", "lshift": "shift_left", "rshift": "shift_right"}
 
-# Where only sizes decide their operands, those sizes are fixed instead, so that masks and tables stay constants.
+# Where only sizes decide their operands, those sizes are fixed instead, so that masks and tables stay constants. A
+# graph for many sizes computes them.
 ON_INPUTS: dict[str, Callable[..., Any]] = {
     **{name: _bind(whole.compare, function) for pair in _COMPARISONS.items() for name in pair for function in pair[1:]},
     **{

@@ -266,10 +266,10 @@ class Tracer(TorchDispatchMode):
             return real
         if from_input and name in BY_VALUES.split():
             raise DependsOnValues(name, self.module)
-        if name not in OPERATIONS or (name in ON_INPUTS and not from_input):
+        if name not in OPERATIONS or (name in ON_INPUTS and not from_input and not self.graph.many_sizes):
             raise Unsupported
         made = name.startswith("new_") or name.endswith("_like") or not views
-        typed = not made and (from_input or name in _CASTS or whole.has_whole_view(*views))
+        typed = not made and (from_input or name in (*_CASTS, *ON_INPUTS) or whole.has_whole_view(*views))
         exact = not first.is_floating_point() and first.dtype != torch.bool and name not in _INEXACT
         if not (first.dtype in _TYPES if typed else first.dtype == torch.float32 or exact) and not made:
             if not all(uniform.core(x) is not None for x in views):
@@ -333,6 +333,8 @@ class Tracer(TorchDispatchMode):
         leaves = _leaves(values)
         touched: Sequence[int] | None = None
         named = _by_name(operation, *values)
+        if name == "ge" and (certain := uniform.at_least(self.graph, *values[0])) is not None:
+            return certain
         if name.startswith(("upsample_", "_upsample_", "conv")) or name in (*_POOLS, "linear", "layer_norm"):
             touched = range(-3 if name.startswith("conv") else -2 if "2d" in name else -1, 0)
             touched = range(-len(named["normalized_shape"]), 0) if name == "layer_norm" else touched

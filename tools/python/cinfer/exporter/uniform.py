@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .graph import Array, Graph
+from .graph import VIEW_TYPES, Array, Graph, Layer
 from .shapes import Shape, broadcast
-from .sizes import Size
+from .sizes import Size, bounds
 from .views import Value, View, layer_of
 
 
@@ -35,16 +35,45 @@ def _runs(shape: Shape) -> list[Any]:
 
 def core(x: Any) -> Array | None:
     """The constant that `x` repeats, with a size of 1 on each open axis."""
-    if not isinstance(x, View) or x.base.type != "expand" or x.base.inputs[0].type != "constant":
+    if not isinstance(x, View) or x.base.type not in VIEW_TYPES:
         return None
-    values = x.base.inputs[0].weights["value"]
+    stored = x.base
+    while stored.type in VIEW_TYPES:
+        stored = stored.inputs[0]
+    if stored.type != "constant":
+        return None
+    values = stored.weights["value"]
     if (values == values.flat[0]).all():
         return np.broadcast_to(values.flat[0], _closed(x.shape))
+    if x.base.type != "expand" or x.base.inputs[0] is not stored:
+        return None
     mixed = any(len(_runs(tuple(x.sizes[factor] for factor in axis))) > 1 for axis in x.axes)
     if mixed or _runs(x.base.shape) != _runs(x.sizes):
         return None
     factors = np.broadcast_to(values, _closed(x.base.shape)).reshape(_closed(x.sizes))
     return factors.transpose(x.order).reshape(_closed(x.shape))
+
+
+def sole_value(*tensors: Value) -> Array | None:
+    """The value of every element, if the tensors repeat just one."""
+    cores = [core(x) for x in tensors]
+    found = np.unique(np.concatenate([[] if values is None else np.unique(values) for values in cores]))
+    return found.reshape(()) if len(found) == 1 and all(values is not None for values in cores) else None
+
+
+def _least(layer: Layer) -> float:
+    """A number that none of its elements is below, at any size."""
+    if layer.type == "constant":
+        return float(layer.weights["value"].min())
+    if layer.type == "range" and bounds(layer.attrs["step"])[0] >= 0:
+        return bounds(layer.attrs["start"])[0]
+    return sum(map(_least, layer.inputs)) if layer.type in (*VIEW_TYPES, "add") else -np.inf
+
+
+def at_least(graph: Graph, x: Value, limit: Any) -> Value | None:
+    """x >= limit, if it holds at any size. A mask that lets every token see every other is often written so."""
+    holds = isinstance(x, View) and isinstance(limit, int | float) and _least(x.base) >= limit
+    return repeated(graph, np.ones((), bool), x.shape) if holds else None
 
 
 def plain(x: Value) -> Value:
