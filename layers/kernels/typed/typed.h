@@ -58,8 +58,10 @@ CI_C_END
 CI_INLINE void ci_report_fault(const ci_typed *job, int64_t value) {
 #ifdef __CUDACC__
     volatile ci_fault *fault = job->fault;
-    if (!fault->node)
-        fault->value = value, fault->node = job->node;
+    if (!fault->node) {
+        fault->value = value;
+        fault->node = job->node;
+    }
 #else
     const ci_node *none = NULL;
     if (__atomic_compare_exchange_n(&job->fault->node, &none, job->node, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
