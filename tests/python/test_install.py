@@ -127,6 +127,7 @@ def test_pip_in_a_fresh_environment(root, tmp_path, check_classifies, source):
     check_classifies(programs / "infer")
     script = "import cinfer, sys; print(cinfer.load(sys.argv[1])(sys.argv[2]).argmax())"
     assert run(programs / "python", "-c", script, root / "models/lenet.json", root / "samples/images/bag.png") == "8\n"
+    assert "PHOTOS" in run(programs / "cinfer-quantize", "--help")
 
     run(programs / "pip", "install", "--no-compile", "cinfer[onnx]", "--only-binary=:all:")
     text = '<ir_version: 8, opset_import: ["" : 17]> g (float[N, 2] x) => (float[N, 2] y) { y = Relu(x) }'

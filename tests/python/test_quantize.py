@@ -334,6 +334,30 @@ def test_a_fixed_batch_and_several_inputs(m):
     m.refused("has 2 inputs: give a .npz file", photo_folder(m.folder / "photos", 1))
 
 
+def test_tokens_stay_integers(m):
+    embed = [m.constant("table", normal(1000, 15)), layer("rows", "gather", "table ids")]
+    joined = [layer("column", "cast", "ids", to="float"), layer("wide", "reshape", shape=[0, 0, 1])]
+    joined += [layer("both", "concat", "rows wide", axis=2), layer("norm", "layer_norm"), m.dense("fc", 16, 8)]
+    layers = [layer("ids", "flip", "x", axes=[1]), *embed, *joined, layer("best", "argmax", axis=2)]
+    model = json.loads(m.write(layers, ("batch", 5), outputs=[{"layer": "fc"}, {"layer": "best"}]).read_text())
+    model["inputs"][0]["dtype"] = "int64"
+    m.model.write_text(json.dumps(model))
+    report = m.quantize(np.random.default_rng(0).integers(0, 1000, (48, 5)))
+    assert m.rounded.keys() == {"norm"} and 0 < report.error < 0.06
+    assert m.stored["table.value"].dtype == torch.float16
+
+
+def test_a_model_that_takes_bytes(m):
+    layers = [layer("real", "cast", to="float"), layer("planes", "permute", order=[0, 3, 1, 2])]
+    layers += [m.conv("stem", 3, 16), m.conv("a", 16, 8)]
+    model = json.loads(m.write(layers, ("batch", 8, 8, 3), image={"resize": [8, 8], "layout": "nhwc"}).read_text())
+    model["inputs"][0]["dtype"] = "uint8"
+    model["inputs"][0]["image"]["std"] = 1 / 255
+    m.model.write_text(json.dumps(model))
+    assert 0 < m.quantize(photo_folder(m.folder / "photos", 12)).error < 0.02
+    assert m.rounded["stem"]["step"] > 1
+
+
 def test_bad_photos_and_names_are_refused(m):
     m.chain(image={"resize": [8, 8]})
     m.quantize()

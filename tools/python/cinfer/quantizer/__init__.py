@@ -12,7 +12,7 @@ from typing import Any
 import cinfer
 from cinfer._library import Error
 
-from .calibration import Progress, calibrate, check_range, shapes_of
+from .calibration import Progress, calibrate, check_range, describe
 from .folding import fold
 from .judging import Judge, agreement
 from .model import PRODUCTS, read_model, write_model
@@ -102,7 +102,7 @@ def quantize(
 
 class _Job:
     def __init__(self, source: Path, path: Path, progress: Progress) -> None:
-        self.path, self.progress = path, progress
+        self.source, self.path, self.progress = source, path, progress
         self.net = cinfer.load(source, "cpu")
         self.original, weights = read_model(source, self.net)
         if any(layer.type == "quantize" for layer in self.original.layers.values()):
@@ -118,9 +118,9 @@ class _Job:
         self.folded, self.draft = scratch / "folded.json", scratch / "draft" / self.path.name
         self.draft.parent.mkdir()
         self.typical, self.aside = read_photos(self.original, photos, count, scratch, self.progress)
-        shapes = shapes_of(self.net, self.typical[0])
+        shapes, whole = describe(self.original, self.source, self.typical[0])
         model = fold(self.original, shapes)
-        self.scheme = Scheme(model, shapes, precision or usual_precision(model, shapes))
+        self.scheme = Scheme(model, shapes, whole, precision or usual_precision(model, shapes))
         write_model(model, self.folded)
 
     def candidates(self, keep: Collection[str]) -> list[str]:
@@ -178,10 +178,8 @@ class _Job:
             errors[middle] = judge.error(self._write(ranked[middle:]), f"trying {middle} in fp16")
             too_few, enough = (too_few, middle) if errors[middle] <= bound else (middle, enough)
         if enough == len(ranked):
-            raise Error(
-                f"the error can't be brought within {bound:g}: it is {errors[0]:.2g} with all {len(ranked)} layers in "
-                f'{self.scheme.precision}, and {errors[too_few]:.2g} with only "{ranked[-1]}". Nothing was written'
-            )
+            least = f'{errors[too_few]:.2g} with only "{ranked[-1]}" in {self.scheme.precision}'
+            raise Error(f"the error can't be brought within {bound:g}: it is {least}. Nothing was written")
         return ranked[:enough], errors[enough]
 
 

@@ -1,7 +1,5 @@
 """What the model's tensors hold for typical inputs."""
 
-import ctypes
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import cinfer
-from cinfer._library import Error, api, decode
+from cinfer._library import FLOAT16, FLOAT32, OWN_DTYPE, Error, Tensor, api
 from cinfer._net import _tensors
-from cinfer._tensors import view_input
 
 from .folding import Shapes
 from .grids import Array, histogram
@@ -28,11 +25,15 @@ class Statistics:
     means: dict[str, Array] = field(default_factory=dict)  # for each product, of each of its input's channels
 
 
-def shapes_of(net: cinfer.Net, batch: Batch) -> Shapes:
-    views, report = [view_input(x) for x in batch.inputs()], ctypes.c_char_p()
-    api.net_describe(net._net, _tensors(views), len(views), ctypes.byref(report))
-    shapes = {layer["name"]: layer["shape"] for layer in json.loads(decode(report.value or b""))["layers"]}
-    return shapes | {name: view.tensor.sizes for name, view in zip(net.input_shapes, views, strict=True)}
+def describe(model: Model, path: Path, batch: Batch) -> tuple[Shapes, set[str]]:
+    """Each tensor's shape, and the tensors that hold integers or truths. Nothing is run."""
+    net = cinfer.load(path, "cpu", outputs=[x.name for x in model.layers.values() if x.type != "input"])
+    views = net._view_inputs(batch.inputs())
+    results = (Tensor * len(net.output_names))(*(Tensor(dtype=OWN_DTYPE) for _ in net.output_names))
+    api.net_prepare(net._net, _tensors(views), len(views), results, len(results))
+    tensors = dict(zip([*net.input_shapes, *net.output_names], [*_tensors(views), *results], strict=True))
+    whole = {name for name, tensor in tensors.items() if tensor.dtype not in (FLOAT32, FLOAT16)}
+    return {name: tensor.sizes for name, tensor in tensors.items()}, whole
 
 
 class Watcher:
@@ -82,7 +83,7 @@ def calibrate(scheme: Scheme, path: Path, batches: Sequence[Batch], progress: Pr
     watch = Watcher(scheme.model, path, [*rounded, *(product.inputs[0] for product in products)])
     found, done, total = Statistics(), 0, sum(len(batch.names) for batch in batches)
     for batch in batches:
-        tensors = {name: x.astype(np.float32, copy=False) for name, x in watch(batch).items()}
+        tensors = watch(batch)
         for name in rounded:
             found.histograms[name] = found.histograms.get(name, 0) + histogram(tensors[name])
         for product in products:

@@ -70,13 +70,18 @@ class Model:
         return Model(self.document, {name: layer for name, layer in self.layers.items() if name in needed})
 
     def in_fp16(self) -> Model:
-        """Narrows matrices and kernels, as the exporter does. Vectors are small, and constants may need their bits."""
-        layers = dict(self.layers)
+        """Narrows matrices, kernels and embeddings. Vectors are small, and other constants may need their bits."""
+        layers, readers = dict(self.layers), self.readers()
         for name, layer in layers.items():
-            weight = layer.weights.get("weight", np.zeros(0))
-            suited = weight.ndim > 1 and weight.dtype == np.float32 and layer.attrs.get("precision", "fp16") == "fp16"
-            if suited and np.abs(weight).max() < FP16_MAX:
-                layers[name] = replace(layer, weights=layer.weights | {"weight": weight.astype(np.float16)})
+            key = (
+                "value"
+                if layer.type == "constant" and {reader.type for reader in readers[name]} == {"gather"}
+                else "weight"
+            )
+            values = layer.weights.get(key, np.zeros(0))
+            suited = values.ndim > 1 and values.dtype == np.float32 and layer.attrs.get("precision", "fp16") == "fp16"
+            if suited and np.abs(values).max() < FP16_MAX:
+                layers[name] = replace(layer, weights=layer.weights | {key: values.astype(np.float16)})
         return Model(self.document, layers)
 
 

@@ -6,6 +6,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from .model import Layer, Model, write_model
 
 FEWEST = 12
 _ELEMENTS_A_BATCH = 1 << 16
-_EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".pgm", ".ppm", ".pnm", ".heic", ".heif", ".avif")
+_EXTENSIONS = "jpg jpeg png webp bmp gif pgm ppm pnm heic heif avif tif tiff"
 
 _log = logging.getLogger("cinfer")
 
@@ -46,7 +47,7 @@ def load_arrays(file: Path) -> list[Array]:
 
 def _looks_like_image(path: Path) -> bool:
     """One that is only named like an image counts too, so that it is reported."""
-    if path.suffix.lower() in (*_EXTENSIONS, ".tif", ".tiff") or not os.access(path, os.R_OK):
+    if path.suffix[1:].lower() in _EXTENSIONS.split() or not os.access(path, os.R_OK):
         return True
     with path.open("rb") as file:
         start = file.read(32)
@@ -82,10 +83,12 @@ def _through_recipe(model: Model, images: Sequence[Any], scratch: Path) -> list[
     write_model(Model(document, {"copy": Layer("copy", "copy", ("image",))}), scratch / "recipe.json")
     recipe = cinfer.load(scratch / "recipe.json", "cpu")
 
-    def photo(index: int, image: Any) -> Photo:
-        return str(image) if isinstance(image, str | os.PathLike) else f"photo {index}", lambda: [recipe([image])]
+    def read(image: Any) -> list[Array]:
+        x, dtype = recipe([image]), entry.get("dtype", "float")
+        return [x if "float" in dtype else np.rint(x).astype(dtype)]
 
-    return [photo(*item) for item in enumerate(images)]
+    names = [str(x) if isinstance(x, str | os.PathLike) else f"photo {index}" for index, x in enumerate(images)]
+    return [(name, partial(read, image)) for name, image in zip(names, images, strict=True)]
 
 
 def _rows(model: Model, arrays: Mapping[str, Any]) -> list[Photo]:
@@ -98,8 +101,8 @@ def _rows(model: Model, arrays: Mapping[str, Any]) -> list[Photo]:
         stack, shape = np.asarray(arrays[entry["name"]]), entry["shape"]
         whole = stack.ndim == len(shape) + 1
         given, wanted = stack.shape[1:], shape if whole else shape[1:]
-        fits = len(given) == len(wanted) and all(isinstance(b, str) or a == b for a, b in zip(given, wanted))  # noqa: B905
-        if not fits or not stack.ndim or stack.dtype.kind not in "fiub":
+        fits = all(isinstance(b, str) or a == b for a, b in zip(given, wanted, strict=False))
+        if not fits or len(given) != len(wanted) or not stack.ndim or stack.dtype.kind not in "fiub":
             raise Error(f'input "{entry["name"]}" is {shape}, but its array is {stack.dtype} {list(stack.shape)}')
         stacks.append(stack if whole else stack[:, None])
     if len(counts := {len(stack) for stack in stacks}) > 1:

@@ -44,11 +44,12 @@ def _never_negative(layer: Layer, inputs_never_are: bool) -> bool:
 
 
 class Scheme:
-    def __init__(self, model: Model, shapes: Shapes, precision: str) -> None:
+    def __init__(self, model: Model, shapes: Shapes, whole: set[str], precision: str) -> None:
+        """`whole` are the tensors that hold integers or truths."""
         self.model, self.shapes, self.precision, self.readers = model, shapes, precision, model.readers()
         layers = model.layers.values()
         self.unsigned: set[str] = set()
-        self.given = model.constants()  # and the model's inputs, however they are rearranged
+        self.given = model.constants() | whole  # never rounded, like the model's inputs in any arrangement
         for layer in layers:
             if _never_negative(layer, self.unsigned.issuperset(layer.data)):
                 self.unsigned.add(layer.name)
