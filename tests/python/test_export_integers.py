@@ -264,3 +264,28 @@ def test_the_command_reads_and_writes_integers(device, tmp_path):
 def test_an_image_gives_integers_too(tmp_path):
     net = cinfer.load(exported(Net(lambda x: x.argmax(1)), (floats(1, 3, 6, 5),), tmp_path, image={}), "cpu")
     assert_same(net(PIXELS[0].numpy()), PIXELS[:1].argmax(3))
+
+
+class Text(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(8, 16), nn.Embedding(20, 16)
+
+    def forward(self, ids):
+        places = torch.arange(ids.shape[1])
+        x = (self.words(ids) + self.places(places))[:, None]
+        mask = (places[:, None] >= places) & (ids != 0)[:, None, None] | (places == 0)
+        for _ in range(2):
+            x = F.scaled_dot_product_attention(x, x, x, mask)
+        return x
+
+
+def test_a_file_of_text_keeps_its_length_open_and_its_mask_in_fp16(tmp_path):
+    module, source, path = Text().eval(), tmp_path / "m.onnx", tmp_path / "m.json"
+    torch.onnx.export(module, (IDS,), source, dynamo=False, input_names=["ids"], dynamic_axes={"ids": [0, 1]})
+    cinfer.export(source, path, IDS)
+    assert '"tf32"' not in path.read_text()
+    net, longer = cinfer.load(path, "cpu"), ints(8, 3, 20)
+    assert_same(net(longer.numpy()), module(longer))
+    with pytest.raises(cinfer.Error, match="index 20 is out of range"):
+        net(ints(8, 1, 21).numpy())

@@ -1,4 +1,4 @@
-"""ONNX's own node tests, for each operator that the exporter knows, in float32 with parameters as constants."""
+"""ONNX's own node tests, for each operator that the exporter knows, in our types, with parameters as constants."""
 
 import collections
 import functools
@@ -18,18 +18,45 @@ from cinfer.exporter.onnx_ops import OPERATIONS
 DATA_INPUTS = {"Attention": 3, "Where": 3} | dict.fromkeys(
     ["Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "Mean", "MatMul", "Einsum", "Concat"], 99
 )
+DATA_INPUTS |= dict.fromkeys(
+    [
+        "Equal",
+        "Less",
+        "LessOrEqual",
+        "Greater",
+        "GreaterOrEqual",
+        "And",
+        "Or",
+        "Xor",
+        "BitwiseAnd",
+        "BitwiseOr",
+        "BitwiseXor",
+        "BitShift",
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "GridSample",
+    ],
+    2,
+)
 # No layer matches ScatterND: the exporter reads one use of it, an assignment to a slice.
 OPERATORS = OPERATIONS.keys() - {"ScatterND"}
 REFUSALS = Path(__file__).with_name("onnx_refusals.txt")
 
 
-def is_float32(value):
-    return isinstance(value, np.ndarray | np.generic) and value.dtype == np.float32
+def has_our_type(value):
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.name in (
+        "float32",
+        "bool",
+        "uint8",
+        "int32",
+        "int64",
+    )
 
 
 @functools.cache
 def cases():
-    """By name, those with one node whose first data input and first output are float32."""
+    """By name, those with one node whose first data input and first output have our types."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         generated = collect_testcases(None)
@@ -38,7 +65,7 @@ def cases():
         node, (inputs, outputs) = case.model.graph.node[0], case.data_sets[0]
         if len(case.model.graph.node) == 1 and node.op_type in OPERATORS and "_expanded" not in case.name:
             data = inputs[node.op_type == "Where"]
-            if is_float32(data) and is_float32(outputs[0]):
+            if has_our_type(data) and has_our_type(outputs[0]):
                 chosen[case.name.removeprefix("test_")] = case
     if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
         # ONNX 1.24 corrected the values that these two expect, to those of PyTorch.
@@ -58,7 +85,7 @@ def export_case(case, folder):
     model.CopyFrom(case.model)
     node, data = model.graph.node[0], []
     for value, given in zip(model.graph.input, case.data_sets[0][0], strict=True):
-        if is_float32(given) and value.name in node.input[: DATA_INPUTS.get(node.op_type, 1)]:
+        if has_our_type(given) and value.name in node.input[: DATA_INPUTS.get(node.op_type, 1)]:
             data.append(np.asarray(given))
         else:
             model.graph.initializer.append(numpy_helper.from_array(np.asarray(given), value.name))
@@ -74,7 +101,9 @@ def outcome(case, folder, device):
     except (cinfer.ExportError, cinfer.Error) as error:
         return f"refused: {error}"
     for ours, expected in zip(got if isinstance(got, tuple) else [got], case.data_sets[0][1], strict=True):
-        if ours.shape != expected.shape or not np.allclose(ours, expected, case.rtol, case.atol, equal_nan=True):
+        if (ours.shape, ours.dtype) != (expected.shape, expected.dtype) or not np.allclose(
+            ours, expected, case.rtol, case.atol, equal_nan=True
+        ):
             return "wrong"
     return "passed"
 

@@ -14,7 +14,7 @@ from .shapes import Shape, result_shape
 from .sizes import Scope, hint, names_in, pinned
 
 if TYPE_CHECKING:
-    from .views import View
+    from .views import Value, View
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -87,11 +87,13 @@ class Graph:
     layers: list[Layer] = field(default_factory=list)
     outputs: list[Layer] = field(default_factory=list)
     origin: Origin = Origin()  # of the layers that are emitted next
-    many_sizes: bool = False  # it is worth computing masks and grids in each run, to keep the image's size open
+    many_sizes: bool = False  # it is worth computing masks and grids in each run, to keep the sizes open
     # The view that each rearranging layer was made for.
     views: dict[Layer, View] = field(default_factory=dict)
     # The source's own name for a layer's values, and how the source arranges them.
     witnesses: dict[Layer, tuple[str, View]] = field(default_factory=dict)
+    # For each boolean mask of attention, what it adds to the scores, and which queries see any key.
+    masks: dict[View, tuple[Value, Value]] = field(default_factory=dict)
     _shared: dict[tuple[Layer, str, str], Layer] = field(default_factory=dict)
 
     @property
@@ -105,6 +107,7 @@ class Graph:
         return "fp8" if "fp8" in types else "int8" if types else None
 
     def add_input(self, name: str, shape: Shape, dtype: DType) -> Layer:
+        self.many_sizes |= dtype.kind == "i" and not self.inputs  # tokens come in any number
         self.inputs.append(Layer("input", [], {}, {}, shape, Origin(name), name, dtype=layer_type(dtype)))
         return self.inputs[-1]
 

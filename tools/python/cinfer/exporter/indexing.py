@@ -120,7 +120,7 @@ def _gathered(graph: Graph, kind: str, x: Value, axis: int, indices: Value, nega
 def gather(graph: Graph, x: Value, axis: int, indices: Value, negative: bool = True) -> Value:
     """Constant indices become slices, if they make a few evenly spaced runs."""
     axis %= x.ndim
-    if isinstance(indices, View) and from_input(x, indices):
+    if isinstance(indices, View) and (from_input(x, indices) or graph.many_sizes):
         return _gathered(graph, "gather", x, axis, indices, negative)
     size, chosen = x.shape[axis], integers(fixed(indices, "indices"))
     if indices.ndim == 0:
@@ -163,7 +163,7 @@ def index(graph: Graph, x: Value, indices: Sequence[Value | None]) -> Value:
     (first, flat), *others = given.items()
     if not others:
         return gather(graph, x, first, flat)
-    if not from_input(x, *given.values()):
+    if not from_input(x, *given.values()) and not graph.many_sizes:
         raise Unsupported("indices on several axes")
     flat = _checked(graph, flat, x.shape[first])
     for axis, each in others:

@@ -325,10 +325,14 @@ class _Converter:
         operation = operation_for(node.op_type, self.source.opset)
         if any(x is _UNKNOWN for x in args):
             return [_UNKNOWN] * len(node.output)
-        if node.op_type in ON_INPUTS and not from_input(*args):
+        if node.op_type in ON_INPUTS and not from_input(*args) and not self.graph.many_sizes:
             raise Unsupported
         wanted = SIZE_INPUTS.get(node.op_type, ())
-        if typed := from_input(*args) or whole.has_whole_view(*args) or node.op_type in ("Cast", "CastLike"):
+        if (
+            typed := from_input(*args)
+            or whole.has_whole_view(*args)
+            or node.op_type in ("Cast", "CastLike", *ON_INPUTS)
+        ):
             args = [
                 x if index in wanted and not isinstance(x, View) else self._typed(name, x)
                 for index, (name, x) in enumerate(zip(node.input, args, strict=True))

@@ -184,6 +184,14 @@ def resize(graph: Graph, x: Value, size: Sequence[int] | None, scale: Sequence[f
     return resized if value is None else repeated(graph, value, resized.shape)
 
 
+def _padded_integers(graph: Graph, x: Value, axis: int, sides: Sequence[Dim], mode: Any, value: float) -> Value:
+    if mode != "constant":
+        places = np.pad(np.arange(int(x.shape[axis])), [int(size) for size in sides], mode)
+        return View.of(graph.emit("gather", [whole.typed_layer(graph, each) for each in (x, places)], axis=axis))
+    ends = [expand(graph, np.asarray(value), replaced(x.shape, axis, size)) if size else None for size in sides]
+    return concat(graph, [part for part in (ends[0], x, ends[1]) if part is not None], axis)
+
+
 def pad(graph: Graph, x: Value, before: Sequence[Dim], after: Sequence[Dim], mode: str, value: float = 0) -> Value:
     """A negative amount crops. As in PyTorch, a reflection or an edge is that of the uncropped tensor."""
 
@@ -196,10 +204,9 @@ def pad(graph: Graph, x: Value, before: Sequence[Dim], after: Sequence[Dim], mod
     added = [[larger(size, 0) for size in side] for side in (before, after)]
     if crops_first := mode in ("constant", "wrap"):
         x = cropped(x)
-    if mode == "constant" and whole.has_whole_view(x):
+    if whole.has_whole_view(x):
         for axis, sides in enumerate(zip(*added, strict=True)):
-            ends = [expand(graph, np.asarray(value), replaced(x.shape, axis, size)) if size else None for size in sides]
-            x = concat(graph, [part for part in (ends[0], x, ends[1]) if part is not None], axis)
+            x = _padded_integers(graph, x, axis, sides, mode, value) if any(sides) else x
     elif any(added[0] + added[1]):
         x = apply(graph, "pad", x, before=added[0], after=added[1], mode=mode, value=float(value))
     return x if crops_first else cropped(x)
@@ -322,8 +329,10 @@ def attention(
         broadcast(mask.shape[-2:], scores[-2:])
         mask = plain(mask)
     if isinstance(mask, View) and whole.type_of(mask) == BOOL:
-        seeing = reduce(graph, mask, "max", [-1], True)
-        mask = whole.choose(graph, whole.compare(graph, "equal", mask, seeing), 0.0, -np.inf)
+        if mask not in graph.masks:
+            rows = reduce(graph, mask, "max", [-1], True)
+            graph.masks[mask] = whole.choose(graph, whole.compare(graph, "equal", mask, rows), 0.0, -np.inf), rows
+        mask, seeing = graph.masks[mask]
     if isinstance(mask, View) and len(leading) != 2:
         mask = reshape(graph, expand(graph, mask, scores), (*groups, *scores[-2:]))
     elif mask is not None and not isinstance(mask, View):

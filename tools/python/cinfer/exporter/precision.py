@@ -71,7 +71,10 @@ def _out_of_range(source: FrontEnd, graph: Graph) -> dict[Layer, str]:
     peaks = _peaks(source, graph)
     unfit: dict[Layer, str] = {}  # the tensors
     reasons: dict[Layer, str] = {}
-    operands = {*graph.outputs, *(x for layer in graph.layers for x in _operands(layer))}
+    operands = set(graph.outputs)
+    for layer in reversed(graph.layers):
+        if layer in operands or layer.type not in (*VIEW_TYPES, "where"):  # which may only pass a mask on
+            operands.update(_operands(layer))
     for layer in graph.inputs + graph.layers:
         inherited = next((unfit[x] for x in _operands(layer) if x in unfit), None)
         # These are often faint where nothing is lost by it.
