@@ -93,7 +93,7 @@ def test_a_file_from_onnx_runtimes_quantiser(tmp_path, options, device):
     plain = save(tmp_path / "plain.onnx", nodes, ["batch", 3, 16, 16], constants, 13)
     quantize_static(plain, tmp_path / "qdq.onnx", Reader(), **options)
     error, model, types = compared(tmp_path / "qdq.onnx", normal(32, 3, 16, 16), device)
-    assert error < (2e-3 if device == "cpu" else 3e-2)  # the rounding itself costs 3e-2
+    assert error < (2e-3 if device == "cpu" else 3e-2)  # fp16 rounds some values the other way
     assert model["precision"] == "int8" and types == ["I8"] * 4
     assert {layer["type"] for layer in model["layers"]} <= {
         *("quantize", "conv2d", "dense", "activation", "pool2d", "add", "flatten")
