@@ -63,7 +63,7 @@ static cinfer_status parse_input(ci_pool *pool, const cJSON *object, ci_input *i
     input->dtype = ci_dtype_of_kind(kind);
     CI_TRY(parse_input_shape(pool, ci_json_get(object, "shape"), input));
     const cJSON *image = ci_json_get(object, "image");
-    return image ? ci_recipe_parse(pool, image, &input->shape, &input->recipe) : CINFER_OK;
+    return image ? ci_recipe_parse(pool, image, &input->shape, ci_is_whole(input->dtype), &input->recipe) : CINFER_OK;
 }
 
 /* ---------------------------------------------------------------- layers */

@@ -173,7 +173,7 @@ static cinfer_status tabulate_levels(written_recipe *written) {
     return CINFER_OK;
 }
 
-cinfer_status ci_recipe_parse(ci_pool *pool, const cJSON *image, const ci_shape *input_shape,
+cinfer_status ci_recipe_parse(ci_pool *pool, const cJSON *image, const ci_shape *input_shape, bool whole,
                               const ci_recipe **recipe) {
     if (!cJSON_IsObject(image))
         return ci_json_fail("image", "an object", image);
@@ -183,6 +183,8 @@ cinfer_status ci_recipe_parse(ci_pool *pool, const cJSON *image, const ci_shape 
     ci_recipe *made = &written->recipe;
     written->fill.count = 1; /* a crop pads with black */
     CI_TRY(ci_attrs_parse(image, recipe_attrs, CI_WORDS("resize", "letterbox", "pad"), written));
+    if (whole && !ci_json_get(image, "std"))
+        written->std = (ci_floats){.count = 1, .at = {1.0f / 255}};
     CI_TRY(read_sides(pool, image, "resize", false, &made->resize));
     CI_TRY(read_color(image, input_shape, made));
     if (made->cover[0] && (ci_sides_given(&made->resize) || !made->crop[0]))

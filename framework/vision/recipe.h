@@ -51,8 +51,9 @@ static inline int ci_recipe_axis(const ci_recipe *recipe, int axis) {
     return recipe->layout == CI_CHANNELS_FIRST || axis == 0 ? axis : axis == 1 ? 3 : axis - 1;
 }
 
-/* Reads an input's "image" object, and checks it against the input's shape, whose open sizes are -1. */
-cinfer_status ci_recipe_parse(ci_pool *pool, const struct cJSON *image, const ci_shape *input_shape,
+/* Reads an input's "image" object, and checks it against the input's shape, whose open sizes are -1. An input
+ * of `whole` numbers gets levels from 0 to 255 by default. */
+cinfer_status ci_recipe_parse(ci_pool *pool, const struct cJSON *image, const ci_shape *input_shape, bool whole,
                               const ci_recipe **recipe);
 
 CI_C_END

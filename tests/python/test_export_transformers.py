@@ -5,8 +5,8 @@ import pytest
 import tiny_transformers as tiny
 import torch
 import transformers as hf
-from agreement import errors, model_file
-from command import infer
+from agreement import FP16_TOLERANCE, errors, model_file
+from command import DEVICES, infer
 from PIL import Image
 
 import cinfer
@@ -132,6 +132,15 @@ def test_swin2sr_gives_the_same_picture(exported, photos, tmp_path):
         np.testing.assert_allclose(picture, wanted, atol=0.51)
 
 
+@pytest.mark.parametrize("device", DEVICES[1:])
+@pytest.mark.parametrize("family", [medium(tiny.detr), slow(tiny.deformable_detr), slow(tiny.swin2sr)])
+def test_grids_and_masks_of_each_run_hold_in_fp16(exported, photos, tmp_path, family, device):
+    _, module, processor = exported(family, "--no-check")
+    Image.open(photos[1]).reduce(12).save(small := tmp_path / "small.png")
+    infer(tmp_path / "model.json", small, "--save", tmp_path / "first.npy", device=device)
+    assert errors(np.load(tmp_path / "first.npy"), module(pixel_values(processor, small))[0].numpy()) <= FP16_TOLERANCE
+
+
 def test_sam_gives_its_encoder(exported, photos):
     net, module, processor = exported(tiny.sam)
     assert net.output_names == ["image_embeddings"]
@@ -150,12 +159,18 @@ def test_the_image_side(exported, photos, tmp_path, family):
 
 
 @pytest.mark.parametrize("family", [tiny.clip, tiny.siglip])
-def test_the_text_side(exported, family):
+def test_the_text_side(exported, tmp_path, family):
     net, module, _ = exported(family, "--side", "text")
     assert list(net.input_shapes) == ["input_ids"]
     ids = np.random.default_rng(1).integers(0, 2998, (3, 12))
     ids[0, 3:] = ids[1, 11:] = ids[2, 7:] = 2999
     assert_close(net(ids), module.get_text_features(torch.tensor(ids)).pooler_output)
+    assert_close(net(ids[::2, :9]), module.get_text_features(torch.tensor(ids[::2, :9])).pooler_output)
+    with pytest.raises(cinfer.Error, match="length"):
+        net(np.zeros((1, 13), np.int64))
+
+    cinfer.export(module, tmp_path / "direct.json", ids[:1])
+    np.testing.assert_allclose(cinfer.load(tmp_path / "direct.json", "cpu")(ids), net(ids), atol=1e-6)
 
 
 def test_a_side_that_is_not_there(tmp_path, capsys):

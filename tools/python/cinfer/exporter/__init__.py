@@ -18,7 +18,7 @@ from .graph import Array, Graph
 from .opening import Fixed, derive, notices
 from .precision import widen
 from .results import Labels, confirm_task, output_keys
-from .samples import Sized, gives_many_sizes, has_formulas, image_input, with_layout, with_levels
+from .samples import Sized, gives_many_sizes, has_formulas, image_input, with_layout
 from .sizes import mapped
 from .tracing import FrontEnd, name_layers
 from .ultralytics import with_defaults
@@ -184,7 +184,6 @@ def _fitting(recipe: Mapping[str, Any] | None, graph: Graph, example: Array) -> 
     """The recipe to write. An empty one only decodes, and one can keep an image's aspect only if the model lets it."""
     if recipe is None or not recipe and (example.ndim != 4 or example.shape[1] not in (1, 3)):
         return None
-    recipe = with_levels(recipe, example.dtype)
     sides = list(graph.inputs[0].shape[1:3] if recipe.get("layout") == "nhwc" else graph.inputs[0].shape[2:])
     if has_formulas(recipe) and "pad" not in recipe and all(isinstance(side, int) for side in sides):
         return {**recipe, "resize": sides}

@@ -49,8 +49,8 @@ def with_layout(recipe: Recipe, shape: Sequence[int | None]) -> Recipe:
     return {"layout": "nhwc", **recipe} if recipe is not None and last else recipe
 
 
-def with_levels(recipe: Mapping[str, Any], dtype: DTypeLike) -> Mapping[str, Any]:
-    """The recipe, which gives an input of integers the levels from 0 to 255 unless it has a scale of its own."""
+def _with_levels(recipe: Mapping[str, Any], dtype: DTypeLike) -> Mapping[str, Any]:
+    """With the default that the library has for an input of integers: levels from 0 to 255."""
     return recipe if np.dtype(dtype).kind == "f" else {"std": 1 / 255, **recipe}
 
 
@@ -68,7 +68,7 @@ def example_input(shape: Shape, recipe: Recipe, dtype: DTypeLike = np.float32) -
     if recipe is None:
         x = picture(shape) * (255 if dtype == np.uint8 else 1)
     else:
-        recipe, defaults = with_levels(recipe, dtype), (("mean", 0), ("std", 1))
+        recipe, defaults = _with_levels(recipe, dtype), (("mean", 0), ("std", 1))
         mean, std = (np.resize(np.float32(recipe.get(*key)), (shape[1], 1, 1)) for key in defaults)
         x = (picture(shape) - mean) / std
     return np.asarray(np.rint(x), dtype) if whole else x
@@ -79,7 +79,7 @@ def image_input(image: Any, recipe: Recipe, channels: int | None = None, dtype: 
     recipe, whole = recipe or {}, np.dtype(dtype).kind != "f"
     channels = channels or (1 if recipe.get("color") == "gray" else 3)
     shape = [1, "height", "width", channels] if _channels_last(recipe) else [1, channels, "height", "width"]
-    inputs = [{"name": "image", "shape": shape, "image": with_levels(recipe, dtype)}]
+    inputs = [{"name": "image", "shape": shape, "image": _with_levels(recipe, dtype)}]
     layers = [{"name": "copy", "type": "copy"}]
     with TemporaryDirectory() as folder:
         path = Path(folder, "recipe.json")

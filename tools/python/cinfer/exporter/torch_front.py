@@ -66,6 +66,8 @@ def _size_names(examples: list[Array]) -> list[list[str | None]]:
         if example.ndim == 4:
             index = images.index(example.shape[2:])
             names[2:] = [side + f"_{index}" * bool(index) for side in ("height", "width")]
+        if example.ndim == 2 and examples[0].dtype.kind == "i" and example.shape == examples[0].shape:  # token ids
+            names[1] = "length"
         result.append(names)
     return result
 
