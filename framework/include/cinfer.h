@@ -309,11 +309,12 @@ cinfer_status cinfer_results_picture(const cinfer_results *results, int output, 
 typedef struct cinfer_pipeline cinfer_pipeline;
 
 typedef enum cinfer_pipeline_setting {
-    CINFER_PIPELINE_BATCH = 0,     /* the most inputs in a run; 0, the default, goes by their size and the device */
-    CINFER_PIPELINE_DEADLINE = 1,  /* microseconds that a ready input waits for a fuller batch: 10000, or -1 for ever */
-    CINFER_PIPELINE_DECODERS = 2,  /* the most threads that decode; 0, the default, is one for each core */
-    CINFER_PIPELINE_MEMORY = 3,    /* bytes of inputs in flight: 1 GiB. One that needs more goes through alone */
-    CINFER_PIPELINE_KEEP_INPUT = 4 /* 1: answers have the pre-processed input */
+    CINFER_PIPELINE_BATCH = 0,    /* the most inputs in a run; 0, the default, goes by their size and the device */
+    CINFER_PIPELINE_DEADLINE = 1, /* microseconds that a ready input waits for a fuller batch: 10000, or -1 for ever */
+    CINFER_PIPELINE_DECODERS = 2, /* the most threads that decode; 0, the default, is one for each core */
+    CINFER_PIPELINE_MEMORY = 3,   /* bytes of inputs in flight: 1 GiB. One that needs more goes through alone */
+    CINFER_PIPELINE_KEEP_INPUT = 4,   /* 1: answers have the pre-processed input */
+    CINFER_PIPELINE_FINDINGS_ONLY = 5 /* 1: if the first output has findings, its raw `data` may be NULL */
 } cinfer_pipeline_setting;
 
 /* Only the library makes these, so later releases may add members at the end. */

@@ -24,13 +24,14 @@ static bool has_usual_size(const cinfer_model *model, const ci_form *form) {
     return memcmp(shape + 1, form->shape.dims + 1, (size_t)(form->shape.rank - 1) * sizeof *shape) == 0;
 }
 
-static cinfer_status run_images(cinfer_net *net, ci_item **items, int count, int size, ci_batch *batch) {
+static cinfer_status run_images(cinfer_net *net, ci_item **items, int count, ci_run_rules rules, ci_batch *batch) {
+    const int size = rules.size;
     cinfer_image **images = calloc((size_t)size, sizeof(cinfer_image *));
     if (!images)
         return ci_no_memory();
     for (int i = 0; i < size; i++)
         images[i] = items[ci_min(i, count - 1)]->image;
-    cinfer_status status = cinfer_net_predict(net, images, size, &batch->results);
+    cinfer_status status = ci_predict(net, images, size, rules.findings_only, &batch->results);
     if (status == CINFER_OK && batch->input.data)
         status = cinfer_net_preprocess(net, images, size, &batch->input);
     free((void *)images);
@@ -45,11 +46,11 @@ static cinfer_status run(cinfer_net *net, ci_item **items, int count, ci_run_rul
     memcpy(batch->input.shape, form->shape.dims, sizeof batch->input.shape);
     batch->input.shape[0] = rules.size;
     if (form->is_image && !rules.keep_input)
-        return run_images(net, items, count, rules.size, batch);
+        return run_images(net, items, count, rules, batch);
     if (!(batch->input.data = reallocarray(NULL, (size_t)rules.size, row_bytes)))
         return ci_no_memory();
     if (form->is_image)
-        return run_images(net, items, count, rules.size, batch);
+        return run_images(net, items, count, rules, batch);
     for (int i = 0; i < rules.size; i++)
         memcpy((char *)batch->input.data + (size_t)i * row_bytes, items[ci_min(i, count - 1)]->elements, row_bytes);
     return cinfer_net_predict_tensors(net, &batch->input, 1, &batch->results);

@@ -144,7 +144,8 @@ static void run_front(cinfer_pipeline *p, ci_worker *lane) {
     ci_item *alone, **list = malloc(((size_t)p->front.count + 1) * sizeof(ci_item *)), **items = list ? list : &alone;
     const ci_run_rules rules = {p->front.first ? size_for(p, lane, &p->front.first->form, list ? p->front.count : 1)
                                                : 0,
-                                (int)ci_max(fixed_size(p->model), 1), p->settings[CINFER_PIPELINE_KEEP_INPUT]};
+                                (int)ci_max(fixed_size(p->model), 1), p->settings[CINFER_PIPELINE_KEEP_INPUT],
+                                p->settings[CINFER_PIPELINE_FINDINGS_ONLY]};
     const int count = take_front(p, items, list ? rules.size : 1);
     ci_wake_a_lane(p);
     if (count) {

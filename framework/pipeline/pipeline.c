@@ -146,7 +146,8 @@ cinfer_status cinfer_pipeline_set(cinfer_pipeline *pipeline, cinfer_pipeline_set
                   [CINFER_PIPELINE_DEADLINE] = {"deadline", -1, (int64_t)1 << 50},
                   [CINFER_PIPELINE_DECODERS] = {"number of decoders", 0, 1024},
                   [CINFER_PIPELINE_MEMORY] = {"memory budget", 1, INT64_MAX},
-                  [CINFER_PIPELINE_KEEP_INPUT] = {"choice to keep the input", 0, 1}};
+                  [CINFER_PIPELINE_KEEP_INPUT] = {"choice to keep the input", 0, 1},
+                  [CINFER_PIPELINE_FINDINGS_ONLY] = {"choice of findings only", 0, 1}};
     if ((unsigned)setting >= (unsigned)CI_COUNT(ranges))
         return ci_fail(CINFER_ERROR_ARGUMENT, "%d is not a setting of a pipeline", (int)setting);
     if (value < ranges[setting].least || value > ranges[setting].most)

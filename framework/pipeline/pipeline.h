@@ -76,7 +76,7 @@ struct cinfer_pipeline {
 
     pthread_mutex_t lock; /* guards the rest, and each item's `next`, `state` and `bytes` */
     pthread_cond_t may_decode, has_memory, may_run, may_take, has_room;
-    int64_t settings[CINFER_PIPELINE_KEEP_INPUT + 1];
+    int64_t settings[CINFER_PIPELINE_FINDINGS_ONLY + 1];
     bool closed, stopping;
     ci_worker *workers;
     int decoders, idle_decoders, lanes, timing_lanes; /* `lanes` counts the helpers to come */
@@ -127,7 +127,7 @@ bool ci_same_form(const ci_form *a, const ci_form *b);
 typedef struct {
     int size;      /* at least the number of items: the last one is repeated */
     int lone_size; /* for an item that must run alone */
-    bool keep_input;
+    bool keep_input, findings_only;
 } ci_run_rules;
 
 /* Gives items of one form their batch, or an error. */

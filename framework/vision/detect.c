@@ -3,13 +3,73 @@
 
 #include <stdlib.h>
 
+/* ---------------------------------------------------------------- boxes */
+
+/* Returns whether it is finite. */
+static bool read_box(const ci_detector *d, ci_hit *hit) {
+    float *box = hit->box;
+    for (int i = 0; i < 2; i++) {
+        const float a = ci_field_at(&d->box, hit->candidate, i) * d->unit[i];
+        const float b = ci_field_at(&d->box, hit->candidate, i + 2) * d->unit[i];
+        const bool as_it_is = d->rules.angle || d->rules.box == CI_BOX_XYXY;
+        box[i] = as_it_is ? a : a - b / 2;
+        box[i + 2] = as_it_is ? b : a + b / 2;
+    }
+    box[4] = d->rules.angle ? ci_field_at(&d->extras, hit->candidate, d->extra_count - 1) : 0;
+    return isfinite(box[0]) && isfinite(box[1]) && isfinite(box[2]) && isfinite(box[3]) && isfinite(box[4]);
+}
+
+static bool is_better(const ci_hit *a, const ci_hit *b) {
+    if (a->score != b->score)
+        return a->score > b->score;
+    return a->index != b->index ? a->index < b->index : a->candidate < b->candidate;
+}
+
+static float area(float left, float top, float right, float bottom) {
+    return fmaxf(right - left, 0) * fmaxf(bottom - top, 0);
+}
+
+static float upright_overlap(const float a[4], const float b[4]) {
+    const float shared = area(fmaxf(a[0], b[0]), fmaxf(a[1], b[1]), fminf(a[2], b[2]), fminf(a[3], b[3]));
+    const float both = area(a[0], a[1], a[2], a[3]) + area(b[0], b[1], b[2], b[3]);
+    return shared > 0 ? fminf(shared / (both - shared), 1) : 0;
+}
+
+/* ProbIoU (Llerena and others, 2021): each box stands for the Gaussian with its mean and covariance, and their overlap
+ * is 1 less the Hellinger distance between those. */
+static double oriented_overlap(const float a[5], const float b[5]) {
+    double xx = 0, yy = 0, xy = 0, spread = 1; /* the mean covariance, and the geometric mean of the determinants */
+    for (int i = 0; i < 2; i++) {
+        const float *box = i ? b : a;
+        const double along = (double)box[2] * box[2] / 12, across = (double)box[3] * box[3] / 12;
+        const double swing = (along - across) / 4, twice = 2.0 * box[4];
+        xx += (along + across) / 4 + swing * cos(twice);
+        yy += (along + across) / 4 - swing * cos(twice);
+        xy += swing * sin(twice);
+        spread *= sqrt(along * across);
+    }
+    const double dx = (double)a[0] - b[0], dy = (double)a[1] - b[1], determinant = xx * yy - xy * xy;
+    if (!(spread > 0 && determinant > 0))
+        return 0;
+    const double apart = (yy * dx * dx - 2 * xy * dx * dy + xx * dy * dy) / determinant;
+    return 1 - sqrt(fmax(1 - sqrt(spread / determinant) * exp(-apart / 8), 0));
+}
+
+/* Does the better hit hide the other? */
+static bool hides(const ci_decoding *rules, const ci_hit *better, const ci_hit *hit) {
+    return better->index == hit->index && (rules->angle ? oriented_overlap(better->box, hit->box)
+                                                        : upright_overlap(better->box, hit->box)) > rules->iou;
+}
+
+/* ---------------------------------------------------------------- hits */
+
 typedef struct {
     ci_hit *at; /* from malloc */
     int count, room;
 } hit_list;
 
 static cinfer_status add_hit(const ci_detector *d, ci_hit hit, hit_list *hits) {
-    if (!ci_read_box(d, &hit))
+    if (!read_box(d, &hit))
         return ci_fail(CINFER_ERROR_OVERFLOW, "its boxes are not finite");
     if (hits->count == hits->room) {
         const int room = (int)ci_min(2 * (int64_t)hits->room + 64, INT32_MAX);
@@ -83,7 +143,7 @@ static cinfer_status check_units(const ci_row *row, const ci_detector *d, const 
                    reach, side, in_pixels ? "fraction" : "pixels");
 }
 
-static int better_first(const void *a, const void *b) { return ci_is_better(b, a) - ci_is_better(a, b); }
+static int better_first(const void *a, const void *b) { return is_better(b, a) - is_better(a, b); }
 
 /* Drops each box that overlaps a better one of its class too much. An upright box that has been dropped hides no
  * other, but an oriented one does, as in Ultralytics. Those kept move to the front, past those dropped. */
@@ -96,7 +156,7 @@ static void suppress(const ci_decoding *rules, hit_list *hits) {
         const ci_hit hit = at[i];
         bool hidden = false;
         for (int k = 0; rules->iou < 1 && k < (rules->angle ? i : kept) && !hidden; k++)
-            hidden = ci_hides(rules, &at[k], &hit);
+            hidden = hides(rules, &at[k], &hit);
         if (!hidden)
             at[i] = at[kept], at[kept++] = hit;
     }
@@ -105,7 +165,8 @@ static void suppress(const ci_decoding *rules, hit_list *hits) {
 
 static cinfer_status detect(const ci_row *row, const ci_detector *d, double *scores, hit_list *hits) {
     for (int i = 0; i < d->candidates; i++)
-        CI_TRY(gather(d, i, scores, hits));
+        if (ci_may_pass(&d->sieve, i))
+            CI_TRY(gather(d, i, scores, hits));
     CI_TRY(check_units(row, d, hits));
     suppress(&d->rules, hits);
     return CINFER_OK;

@@ -42,6 +42,10 @@ static cinfer_status read_detr(const ci_row *row, ci_detector *d) {
 static void lay_out(const ci_row *row, int axis, ci_detector *d) {
     d->candidates = row->shape[1 - axis];
     d->box = axis ? (ci_field){row->values, row->shape[1], 1} : (ci_field){row->values, 1, d->candidates};
+    if (row->sifted) {
+        d->candidates = row->sifted->count / row->shape[axis];
+        d->box = (ci_field){row->values, row->shape[axis], 1};
+    }
     d->extras = shifted(d->box, row->shape[axis] - d->extra_count);
 }
 
@@ -103,6 +107,17 @@ static cinfer_status count_extras(const ci_row *row, ci_detector *d) {
     return CINFER_OK;
 }
 
+/* Objectness bounds a candidate's score. Without it, a softmax makes each value depend on the others. */
+static ci_sieve sieve_of(const ci_detector *d) {
+    const float threshold = d->rules.threshold, margin = 0.01f;
+    ci_sieve sieve = {d->scores, d->rules.scores == CI_SCORES_SOFTMAX ? 0 : d->logits, 0, threshold};
+    if (d->objectness.first)
+        sieve.field = d->objectness, sieve.count = 1;
+    if (d->rules.scores != CI_SCORES_NONE)
+        sieve.low = -INFINITY, sieve.high = logf(threshold) - log1pf(-threshold) - margin;
+    return sieve;
+}
+
 cinfer_status ci_detector_of(const ci_row *row, ci_detector *detector) {
     if (row->rank != 2)
         return ci_fail(CINFER_ERROR_FORMAT, "\"detect\" needs a tensor of rank 3, not %d", row->rank + 1);
@@ -122,5 +137,7 @@ cinfer_status ci_detector_of(const ci_row *row, ci_detector *detector) {
     for (int i = 0; i < 2; i++)
         detector->unit[i] = rules->units == CI_UNITS_FRACTION ? (float)row->placement->axes[1 - i].input : 1;
     CI_TRY(count_extras(row, detector));
-    return detr ? read_detr(row, detector) : end_to_end ? read_end_to_end(row, detector) : read_yolo(row, detector);
+    CI_TRY(detr ? read_detr(row, detector) : end_to_end ? read_end_to_end(row, detector) : read_yolo(row, detector));
+    detector->sieve = sieve_of(detector);
+    return CINFER_OK;
 }

@@ -30,6 +30,16 @@ typedef struct {
 cinfer_status ci_blends_of(const ci_placement *placement, const ci_grid *grid, ci_enlarge enlarge, const int size[2],
                            ci_pool *pool, const ci_blend *blends[2]);
 
+/* How a segmenter's values become a class. */
+typedef struct {
+    int first_class; /* that of channel 0. A lone channel is class 1, against a background of even odds */
+    float floor;     /* what a value must exceed */
+} ci_ranking;
+
+ci_ranking ci_ranking_of(const ci_grid *grid, const ci_decoding *rules);
+
+enum { CI_NO_CLASS = -1, CI_MIXED_CLASSES = -2 };
+
 CI_C_END
 
 CI_INLINE float ci_blended(const ci_blend *blend, const float *values, int64_t step) {
@@ -49,4 +59,16 @@ CI_INLINE float ci_grid_at(const ci_grid *grid, int channel, const ci_blend *dow
     for (int i = 0; i < down->count; i++)
         sum += down->weights[i] * ci_blend_across(grid, channel, down->cells[i], across);
     return sum;
+}
+
+/* A class that is the best in each of a pixel's cells, at most two by two, is the best in their blend. */
+CI_INLINE int32_t ci_common_class(const ci_grid *grid, const int32_t *cell_classes, const ci_blend *down,
+                                  const ci_blend *across) {
+    if (!down->count || !across->count)
+        return CI_NO_CLASS;
+    const int left = across->cells[0], right = across->cells[across->count - 1];
+    const int32_t *above = cell_classes + (int64_t)down->cells[0] * grid->size[1];
+    const int32_t *below = cell_classes + (int64_t)down->cells[down->count - 1] * grid->size[1];
+    const int32_t first = above[left];
+    return first == above[right] && first == below[left] && first == below[right] ? first : CI_MIXED_CLASSES;
 }

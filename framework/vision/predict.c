@@ -1,6 +1,7 @@
 /* Running a batch into results. */
+#include "device/gpu.h"
 #include "vision/preprocess.h"
-#include "vision/results.h"
+#include "vision/sift.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -27,7 +28,15 @@ static int64_t count_of(const cinfer_tensor *tensor) {
     return count;
 }
 
-static cinfer_status prepare(cinfer_net *net, const cinfer_tensor *inputs, int input_count, cinfer_results *results) {
+/* Where a run on a GPU leaves its first output, before any copy to the host. The plan must be the latest used. */
+static void *staged_output(const cinfer_net *net) {
+    const ci_plan *plan = net->plans[0].plan;
+    return (char *)net->staging.data + ci_staging_offset(plan, plan->input_count);
+}
+
+/* With `findings_only`, a first output that is worth sifting stays on the GPU. */
+static cinfer_status prepare(cinfer_net *net, const cinfer_tensor *inputs, int input_count, bool findings_only,
+                             cinfer_results *results) {
     results->output_count = net->output_count;
     results->tensors = ci_pool_alloc(&results->pool, 2 * (size_t)net->output_count, sizeof *results->tensors);
     results->outputs = ci_pool_alloc(&results->pool, (size_t)net->output_count, sizeof(const ci_output *));
@@ -39,14 +48,18 @@ static cinfer_status prepare(cinfer_net *net, const cinfer_tensor *inputs, int i
     CI_TRY(cinfer_net_prepare(net, inputs, input_count, results->own, net->output_count));
     for (int i = 0; i < net->output_count; i++) {
         cinfer_tensor *own = &results->own[i], *floats = &results->tensors[i];
-        own->data = ci_pool_alloc(&results->pool, (size_t)count_of(own), ci_dtype_size(ci_dtype_from_user(own->dtype)));
+        results->outputs[i] = output_of(net, i);
+        const bool stays = findings_only && !i && net->context.device.index >= 0 && own->dtype == CINFER_FLOAT32 &&
+                           ci_may_sift(results->outputs[i]);
+        const size_t element_bytes = ci_dtype_size(ci_dtype_from_user(own->dtype));
+        own->memory = stays ? CINFER_DEVICE : CINFER_HOST;
+        own->data = stays ? staged_output(net) : ci_pool_alloc(&results->pool, (size_t)count_of(own), element_bytes);
         *floats = *own;
         floats->dtype = CINFER_FLOAT32;
         if (own->dtype != CINFER_FLOAT32)
             floats->data = ci_pool_alloc(&results->pool, (size_t)count_of(own), sizeof(float));
         if (!own->data || !floats->data)
             return ci_no_memory();
-        results->outputs[i] = output_of(net, i);
     }
     return CINFER_OK;
 }
@@ -61,23 +74,54 @@ static cinfer_status run(cinfer_net *net, const cinfer_tensor *inputs, int input
     return CINFER_OK;
 }
 
-static cinfer_status run_images(cinfer_net *net, cinfer_image *const *images, int count, cinfer_results *results) {
+#ifdef CI_WITH_CUDA
+/* What can't be sifted comes back whole. */
+static cinfer_status bring_back(cinfer_net *net, cinfer_results *results) {
+    CI_TRY(ci_sift(net, results));
+    cinfer_tensor *first = &results->own[0];
+    const void *on_gpu = first->data;
+    const size_t count = (size_t)count_of(first);
+    first->memory = CINFER_HOST;
+    first->data = results->sifted ? NULL : ci_pool_alloc(&results->pool, count, sizeof(float));
+    results->tensors[0] = *first;
+    if (results->sifted)
+        return CINFER_OK;
+    if (!first->data)
+        return ci_no_memory();
+    CI_TRY(ci_gpu_copy(first->data, on_gpu, count * sizeof(float), net->own_stream));
+    return ci_gpu_wait(net->own_stream);
+}
+#endif
+
+static cinfer_status run_batch(cinfer_net *net, ci_image_batch *batch, cinfer_tensor *input, cinfer_results *results) {
+    CI_TRY(ci_preprocess(net, batch));
+    input->data = batch->tensor.data;
+    CI_TRY(run(net, input, 1, results));
+#ifdef CI_WITH_CUDA
+    if (results->own[0].memory == CINFER_DEVICE)
+        return bring_back(net, results);
+#endif
+    return CINFER_OK;
+}
+
+static cinfer_status run_images(cinfer_net *net, cinfer_image *const *images, int count, bool findings_only,
+                                cinfer_results *results) {
     ci_image_batch batch;
     CI_TRY(ci_image_batch_of(net->model, images, count, &results->pool, &batch));
     results->row_count = count;
     results->placements = batch.placements;
     cinfer_tensor input = {.memory = net->context.device.index < 0 ? CINFER_HOST : CINFER_DEVICE, .rank = 4};
     memcpy(input.shape, batch.tensor.shape.dims, sizeof input.shape);
-    CI_TRY(prepare(net, &input, 1, results));
+    CI_TRY(prepare(net, &input, 1, findings_only, results));
 
     ci_tensor_pack(&batch.tensor, ci_order_row_major(4), 1);
     int previous;
     CI_TRY(ci_net_enter(net, &previous));
-    const cinfer_status status = ci_preprocess(net, &batch);
+    const cinfer_status status = run_batch(net, &batch, &input, results);
+    if (status != CINFER_OK && net->own_stream)
+        ci_gpu_wait(net->own_stream); /* the images may still be read */
     ci_net_leave(net, previous);
-    CI_TRY(status);
-    input.data = batch.tensor.data;
-    return run(net, &input, 1, results);
+    return status;
 }
 
 void ci_results_keep(cinfer_results *results, int count) {
@@ -88,22 +132,23 @@ void ci_results_keep(cinfer_results *results, int count) {
 }
 
 /* A model with a fixed batch takes fewer images too: the last is repeated. */
-static cinfer_status run_filled(cinfer_net *net, cinfer_image *const *images, int count, cinfer_results *results) {
+static cinfer_status run_filled(cinfer_net *net, cinfer_image *const *images, int count, bool findings_only,
+                                cinfer_results *results) {
     const int64_t size = net->model->inputs[0].shape.dims[0];
     if (!images || count < 1 || count >= size || size > INT32_MAX)
-        return run_images(net, images, count, results);
+        return run_images(net, images, count, findings_only, results);
     cinfer_image **filled = ci_pool_alloc(&results->pool, (size_t)size, sizeof(cinfer_image *));
     if (!filled)
         return ci_no_memory();
     for (int i = 0; i < size; i++)
         filled[i] = images[ci_min(i, count - 1)];
-    CI_TRY(run_images(net, filled, (int)size, results));
+    CI_TRY(run_images(net, filled, (int)size, findings_only, results));
     ci_results_keep(results, count);
     return CINFER_OK;
 }
 
 static cinfer_status run_tensors(cinfer_net *net, const cinfer_tensor *inputs, int count, cinfer_results *results) {
-    CI_TRY(prepare(net, inputs, count, results));
+    CI_TRY(prepare(net, inputs, count, false, results));
     const cinfer_tensor *first = &inputs[0];
     results->row_count = first->rank ? (int)ci_min(first->shape[0], INT32_MAX) : 1;
     ci_placement *placements = ci_pool_alloc(&results->pool, (size_t)results->row_count, sizeof *placements);
@@ -140,9 +185,14 @@ static cinfer_status finish(cinfer_status status, cinfer_results **results) {
     return status;
 }
 
-cinfer_status cinfer_net_predict(cinfer_net *net, cinfer_image *const *images, int count, cinfer_results **results) {
+cinfer_status ci_predict(cinfer_net *net, cinfer_image *const *images, int count, bool findings_only,
+                         cinfer_results **results) {
     CI_TRY(start(net, results));
-    return finish(run_filled(net, images, count, *results), results);
+    return finish(run_filled(net, images, count, findings_only, *results), results);
+}
+
+cinfer_status cinfer_net_predict(cinfer_net *net, cinfer_image *const *images, int count, cinfer_results **results) {
+    return ci_predict(net, images, count, false, results);
 }
 
 cinfer_status cinfer_net_predict_tensors(cinfer_net *net, const cinfer_tensor *inputs, int input_count,

@@ -85,6 +85,7 @@ cinfer_status ci_image_batch_of(const cinfer_model *model, cinfer_image *const *
 static void release_buffers(void *state) {
     ci_image_buffers *buffers = state;
     ci_buffer_free(buffers->device, &buffers->input);
+    ci_buffer_free(buffers->device, &buffers->sifted);
     ci_buffer_free(buffers->device, &buffers->staged);
     if (buffers->pinned.data)
         ci_gpu_free_pinned(buffers->pinned.data);
@@ -157,10 +158,9 @@ static cinfer_status preprocess_into(cinfer_net *net, ci_image_batch *batch, con
     ci_tensor_pack(&batch->tensor, tensor->layout == CINFER_NHWC ? ci_order_channels_last(4) : ci_order_row_major(4),
                    1);
     CI_TRY(ci_preprocess(net, batch));
-    if (!comes_back)
-        return CINFER_OK;
-    CI_TRY(ci_gpu_copy(tensor->data, batch->tensor.data, bytes_of(&batch->tensor), net->own_stream));
-    return ci_gpu_wait(net->own_stream);
+    if (comes_back)
+        CI_TRY(ci_gpu_copy(tensor->data, batch->tensor.data, bytes_of(&batch->tensor), net->own_stream));
+    return net->own_stream ? ci_gpu_wait(net->own_stream) : CINFER_OK;
 }
 
 cinfer_status cinfer_net_preprocess(cinfer_net *net, cinfer_image *const *images, int count,
@@ -174,6 +174,8 @@ cinfer_status cinfer_net_preprocess(cinfer_net *net, cinfer_image *const *images
     cinfer_status status = ci_image_batch_of(net->model, images, count, &pool, &batch);
     if (status == CINFER_OK)
         status = preprocess_into(net, &batch, tensor);
+    if (status != CINFER_OK && net->own_stream)
+        ci_gpu_wait(net->own_stream); /* the images may still be read */
     ci_pool_free(&pool);
     ci_net_leave(net, previous);
     return status;

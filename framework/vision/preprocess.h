@@ -17,14 +17,16 @@ typedef struct {
 cinfer_status ci_image_batch_of(const cinfer_model *model, cinfer_image *const *images, int count, ci_pool *pool,
                                 ci_image_batch *batch);
 
-/* Fills the tensor, in the memory of the net's device, and waits. If it has no `data`, it gets memory that lasts until
- * the next such call. Call it between ci_net_enter and ci_net_leave. */
+/* Fills the tensor, in the memory of the net's device. If it has no `data`, it gets memory that lasts until the next
+ * such call. Call it between ci_net_enter and ci_net_leave, and on a GPU wait for the net's stream before the latter.
+ */
 cinfer_status ci_preprocess(cinfer_net *net, ci_image_batch *batch);
 
 /* What a net keeps in CI_SLOT_IMAGES. */
 typedef struct {
     const ci_device *device;
     ci_buffer input;
+    ci_buffer sifted; /* see sift.h */
     ci_buffer staged; /* images on their way to the GPU, there */
     ci_buffer pinned; /* and here */
     void *mark;       /* set on the stream of a frame that is on the GPU */

@@ -85,8 +85,7 @@ static cinfer_status run_group(ci_context *context, ci_image_buffers *buffers, c
     params.tensor.data =
         (char *)batch->tensor.data + first * batch->tensor.strides[0] * (int64_t)ci_dtype_size(batch->tensor.dtype);
     CI_TRY(ci_gpu_copy(buffers->staged.data, pinned, (size_t)at, context->stream));
-    CI_TRY(ci_preprocess_launch(context, &params));
-    return ci_gpu_wait(context->stream);
+    return ci_preprocess_launch(context, &params);
 }
 
 cinfer_status ci_preprocess_gpu(ci_context *context, ci_image_buffers *buffers, const ci_image_batch *batch) {
@@ -101,6 +100,8 @@ cinfer_status ci_preprocess_gpu(ci_context *context, ci_image_buffers *buffers, 
                 break;
             bytes += staged_bytes(&next);
         }
+        if (first)
+            CI_TRY(ci_gpu_wait(context->stream)); /* for the group before, whose buffers this one takes */
         CI_TRY(run_group(context, buffers, batch, first, end - first, bytes));
     }
     return CINFER_OK;

@@ -56,13 +56,15 @@ cinfer_status ci_row_of(const cinfer_results *results, int output, int row, ci_r
         count *= tensor->shape[axis];
     if (count > INT32_MAX / 2)
         return ci_fail(CINFER_ERROR_UNSUPPORTED, "output %d has more than 2^30 values for one image", output);
+    const ci_sifted *sifted = results->sifted && !output ? &results->sifted[row] : NULL;
     *found = (ci_row){.results = results,
                       .output = results->outputs[output],
                       .index = output,
                       .row = row,
                       .shape = tensor->shape + 1,
                       .rank = tensor->rank - 1,
-                      .values = (const float *)tensor->data + row * count,
+                      .values = sifted ? sifted->words : (const float *)tensor->data + row * count,
+                      .sifted = sifted,
                       .count = count,
                       .placement = &results->placements[row]};
     return CINFER_OK;

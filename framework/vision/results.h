@@ -19,6 +19,12 @@ cinfer_status ci_findings_add(ci_findings *findings, cinfer_finding finding);
 void ci_findings_sort(ci_findings *findings);
 void ci_findings_free(ci_findings *findings);
 
+/* What a GPU has kept of one image's output: see sift.h. */
+typedef struct {
+    const void *words;
+    int count;
+} ci_sifted;
+
 struct cinfer_results {
     ci_pool pool;
     cinfer_model *model;
@@ -26,12 +32,16 @@ struct cinfer_results {
     cinfer_tensor *tensors, *own;   /* as floats, and in their own types */
     const ci_output **outputs;      /* NULL for a layer that is not among the model's outputs */
     const ci_placement *placements; /* one a row */
+    const ci_sifted *sifted;        /* likewise, in place of the first output's data; or NULL */
 
     /* The latest list that was asked for. */
     ci_findings findings;
     const cinfer_finding **pointers;
 };
 
+/* With `findings_only`, a GPU may sift the first output. */
+cinfer_status ci_predict(cinfer_net *net, cinfer_image *const *images, int count, bool findings_only,
+                         cinfer_results **results);
 /* Drops the rows that only filled the batch up. */
 void ci_results_keep(cinfer_results *results, int count);
 
@@ -45,6 +55,7 @@ typedef struct {
     const float *values;
     int64_t count;
     const ci_placement *placement;
+    const ci_sifted *sifted; /* unless NULL, `values` are its words */
 } ci_row;
 
 /* The output need have no task, and `output` is NULL if the model doesn't list it. */

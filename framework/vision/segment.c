@@ -10,8 +10,7 @@ typedef struct {
     ci_grid grid;
     const ci_blend *blends[2];
     int class_count;
-    int first_class;  /* that of channel 0. A lone channel is class 1, against a background of even odds */
-    float floor;      /* what a value must exceed */
+    ci_ranking ranking;
     int32_t *classes; /* the best of each cell */
 
     /* Two rows of cells, blended across for one column of pixels: the pixels between them share that work. */
@@ -36,18 +35,19 @@ static cinfer_status read_class_map(const ci_row *row, segmenter *s) {
     return CINFER_OK;
 }
 
+ci_ranking ci_ranking_of(const ci_grid *grid, const ci_decoding *rules) {
+    return grid->channels > 1 ? (ci_ranking){0, -INFINITY}
+                              : (ci_ranking){1, rules->scores == CI_SCORES_NONE ? 0.5f : 0};
+}
+
 static cinfer_status classify_cells(const ci_row *row, ci_pool *pool, segmenter *s) {
     const ci_grid *grid = &s->grid;
     const int64_t cells = row->count / grid->channels;
-    const bool binary = grid->channels == 1;
-    s->first_class = binary;
-    s->class_count = grid->channels + binary;
-    s->floor = !binary ? -INFINITY : row->output->decoding->scores == CI_SCORES_NONE ? 0.5f : 0;
     float *best = ci_pool_alloc(pool, (size_t)cells, sizeof *best);
     if (!best)
         return ci_no_memory();
     for (int64_t i = 0; i < cells; i++)
-        best[i] = s->floor;
+        best[i] = s->ranking.floor;
 
     bool has_nan = false;
     int32_t *classes = s->classes;
@@ -56,13 +56,11 @@ static cinfer_status classify_cells(const ci_row *row, ci_pool *pool, segmenter 
         for (int64_t i = 0; i < cells; i++) {
             const float value = values[i * grid->step[1]];
             has_nan |= isnan(value);
-            classes[i] = value > best[i] ? channel + binary : classes[i];
+            classes[i] = value > best[i] ? s->ranking.first_class + channel : classes[i];
             best[i] = value > best[i] ? value : best[i];
         }
     }
-    if (has_nan)
-        return ci_fail(CINFER_ERROR_OVERFLOW, "its values are not finite");
-    return binary && row->output->label_count == 1 ? CINFER_OK : ci_check_labels(row, s->class_count);
+    return has_nan ? ci_fail(CINFER_ERROR_OVERFLOW, "its values are not finite") : CINFER_OK;
 }
 
 /* ---------------------------------------------------------------- pixels */
@@ -75,25 +73,19 @@ static const float *blended_row(segmenter *s, int row, const ci_blend *across) {
     return values;
 }
 
-/* A class that is the best in each of the cells is the best in their blend. */
 static int32_t class_at(segmenter *s, const ci_blend *down, const ci_blend *across) {
-    if (!down->count || !across->count)
-        return -1;
+    const int32_t common = ci_common_class(&s->grid, s->classes, down, across);
+    if (common != CI_MIXED_CLASSES)
+        return common;
     const int top = down->cells[0], bottom = down->cells[down->count - 1];
-    const int left = across->cells[0], right = across->cells[across->count - 1];
-    const int32_t *above = s->classes + (int64_t)top * s->grid.size[1];
-    const int32_t *below = s->classes + (int64_t)bottom * s->grid.size[1];
-    if (above[left] == above[right] && above[left] == below[left] && above[left] == below[right])
-        return above[left];
-
     const float *upper = blended_row(s, top, across), *lower = blended_row(s, bottom, across);
     int32_t winner = 0;
-    float best = s->floor;
+    float best = s->ranking.floor;
     for (int channel = 0; channel < s->grid.channels; channel++) {
         const float value =
             down->count == 1 ? upper[channel] : down->weights[0] * upper[channel] + down->weights[1] * lower[channel];
         if (value > best)
-            best = value, winner = s->first_class + channel;
+            best = value, winner = s->ranking.first_class + channel;
     }
     return winner;
 }
@@ -115,6 +107,15 @@ static cinfer_status trace_classes(segmenter *s, const int size[2], ci_runs *run
     return CINFER_OK;
 }
 
+/* Each class lasts from its place up to the next one's. */
+static cinfer_status follow_changes(const ci_sifted *sifted, int64_t pixels, ci_runs *runs) {
+    const int32_t *words = sifted->words;
+    for (int i = 0; i < sifted->count; i += 2)
+        if (words[i + 1] != CI_NO_CLASS)
+            CI_TRY(ci_runs_add(&runs[words[i + 1]], words[i], i + 2 < sifted->count ? words[i + 2] : pixels));
+    return CINFER_OK;
+}
+
 static cinfer_status list_classes(const ci_row *row, ci_runs *runs, int class_count, ci_findings *findings) {
     const ci_fit *fits = row->placement->axes;
     for (int c = 0; c < class_count; c++) {
@@ -129,24 +130,35 @@ static cinfer_status list_classes(const ci_row *row, ci_runs *runs, int class_co
     return CINFER_OK;
 }
 
+static cinfer_status read_cells(const ci_row *row, const int size[2], ci_pool *pool, segmenter *s) {
+    const ci_decoding *rules = row->output->decoding;
+    CI_TRY(ci_blends_of(row->placement, &s->grid, rules->class_map ? CI_ENLARGE_NEAREST : rules->enlarge, size, pool,
+                        s->blends));
+    s->classes = ci_pool_alloc(pool, (size_t)(row->count / s->grid.channels), sizeof *s->classes);
+    s->blended[0] = ci_pool_alloc(pool, 2 * (size_t)s->grid.channels, sizeof(float));
+    if (!s->classes || !s->blended[0])
+        return ci_no_memory();
+    s->blended[1] = s->blended[0] + s->grid.channels;
+    return rules->class_map ? read_class_map(row, s) : classify_cells(row, pool, s);
+}
+
 static cinfer_status segment(const ci_row *row, ci_pool *pool, ci_findings *findings) {
     const ci_decoding *rules = row->output->decoding;
     const int size[2] = {row->placement->axes[0].source, row->placement->axes[1].source};
     segmenter s = {0};
     CI_TRY(ci_find_grid(row, &s.grid));
-    CI_TRY(ci_blends_of(row->placement, &s.grid, rules->class_map ? CI_ENLARGE_NEAREST : rules->enlarge, size, pool,
-                        s.blends));
-    s.classes = ci_pool_alloc(pool, (size_t)(row->count / s.grid.channels), sizeof *s.classes);
-    s.blended[0] = ci_pool_alloc(pool, 2 * (size_t)s.grid.channels, sizeof(float));
-    if (!s.classes || !s.blended[0])
-        return ci_no_memory();
-    s.blended[1] = s.blended[0] + s.grid.channels;
-    CI_TRY(rules->class_map ? read_class_map(row, &s) : classify_cells(row, pool, &s));
+    s.ranking = ci_ranking_of(&s.grid, rules);
+    s.class_count = s.ranking.first_class + s.grid.channels;
+    if (!row->sifted)
+        CI_TRY(read_cells(row, size, pool, &s));
+    if (!rules->class_map && (s.grid.channels > 1 || row->output->label_count != 1))
+        CI_TRY(ci_check_labels(row, s.class_count));
 
     ci_runs *runs = ci_pool_alloc(pool, (size_t)s.class_count, sizeof *runs);
     if (!runs)
         return ci_no_memory();
-    cinfer_status status = trace_classes(&s, size, runs);
+    cinfer_status status =
+        row->sifted ? follow_changes(row->sifted, (int64_t)size[0] * size[1], runs) : trace_classes(&s, size, runs);
     if (status == CINFER_OK)
         status = list_classes(row, runs, s.class_count, findings);
     for (int c = 0; c < s.class_count; c++)

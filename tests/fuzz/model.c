@@ -36,6 +36,11 @@ static void read_results(cinfer_results *results, const cinfer_image *image) {
         int count;
         cinfer_results_find(results, output, 0, 3, &findings, &count);
         cinfer_results_draw(results, output, 0, image, rgb);
+        static float samples[SMALL_ELEMENTS];
+        cinfer_tensor picture = {0};
+        if (cinfer_results_picture(results, output, 0, &picture) == CINFER_OK &&
+            picture.shape[0] * picture.shape[1] * picture.shape[2] <= SMALL_ELEMENTS)
+            cinfer_results_picture(results, output, 0, &(cinfer_tensor){samples});
     }
     cinfer_results_free(results);
 }

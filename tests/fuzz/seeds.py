@@ -42,6 +42,8 @@ TASKS = [
     {},
     {"task": "classify", "scores": "sigmoid"},
     {"task": "segment", "labels": ["a", "b", "c"]},
+    {"task": "segment", "enlarge": "bilinear"},
+    {"task": "image", "enlarge": "bicubic", "mean": 0.5, "std": [1, 2, 3]},
     {
         "task": "detect",
         "head": "yolo",
@@ -64,6 +66,16 @@ def models():
             "layers": [{"name": f"l{i}", **layer} for i, layer in enumerate(layers)],
             "outputs": [{"layer": f"l{len(layers) - 1}", **task}],
         }
+        yield json.dumps(model, separators=(",", ":")).encode()
+    for head in ("yolo", "yolo_objectness", "end_to_end"):  # boxes that carry a mask, a keypoint and an angle
+        layers = [
+            {"name": "rows", "type": "reshape", "shape": [0, -1, 12]},
+            {"name": "planes", "type": "copy", "inputs": ["x"]},
+        ]
+        keys = {"head": head, "candidate_axis": 1, "scores": "sigmoid", "units": "fraction", "threshold": 0.1}
+        keys |= {"masks": True, "keypoints": 1, "keypoint_scores": False, "angle": True}
+        model |= {"inputs": [{"name": "x", "shape": ["batch", 3, 6, 8], "image": RECIPES[1]}], "layers": layers}
+        model["outputs"] = [{"layer": "rows", "task": "detect", **keys}, {"layer": "planes"}]
         yield json.dumps(model, separators=(",", ":")).encode()
 
 

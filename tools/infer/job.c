@@ -95,6 +95,7 @@ static void start(job *j, const arguments *args, const cinfer_model *model) {
     require(cinfer_pipeline_set(j->pipeline, CINFER_PIPELINE_BATCH, args->batches.at[0]));
     require(cinfer_pipeline_set(j->pipeline, CINFER_PIPELINE_DECODERS, args->threads));
     require(cinfer_pipeline_set(j->pipeline, CINFER_PIPELINE_KEEP_INPUT, args->save_input != NULL));
+    require(cinfer_pipeline_set(j->pipeline, CINFER_PIPELINE_FINDINGS_ONLY, args->save == NULL));
     pthread_t lister;
     const int error = pthread_create(&lister, NULL, list, j);
     if (error)

@@ -18,7 +18,7 @@ HOST, DEVICE = 0, 1
 TASKS = (None, "classify", "detect", "segment", "image")
 RGB, BGR, RGBA, BGRA, GRAY = range(5)
 OVERFLOW = 7
-BATCH, DEADLINE, DECODERS = 0, 1, 2
+BATCH, DEADLINE, DECODERS, FINDINGS_ONLY = 0, 1, 2, 5
 
 Shape = c_int64 * MAX_RANK
 

@@ -155,14 +155,14 @@ class Net:
     ) -> Iterator[Result]:
         with self._lock:
             pipeline, self._spare = self._spare or self._new_pipeline(), None
-        pipeline.configure(batch_size, deadline)
+        pipeline.configure(job, batch_size, deadline)
         yield from pipeline.stream(job, inputs)
         self._spare = pipeline
 
     def _run_all(self, job: Job, images: Iterable[Any], batch_size: int | None, stop_at_failure: bool) -> list[Result]:
         with self._lock:
             pipeline = self._shared = self._shared or self._new_pipeline()
-        pipeline.configure(batch_size, None)
+        pipeline.configure(job, batch_size, None)
         return pipeline.run(job, images, stop_at_failure)
 
     def _new_pipeline(self) -> Pipeline:

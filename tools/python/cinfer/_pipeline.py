@@ -11,7 +11,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cinfer._images import frame_of, is_file
-from cinfer._library import BATCH, DEADLINE, DECODERS, OVERFLOW, TASKS, Error, Handle, RawAnswer, api, decode, encode
+from cinfer._library import (
+    BATCH,
+    DEADLINE,
+    DECODERS,
+    FINDINGS_ONLY,
+    OVERFLOW,
+    TASKS,
+    Error,
+    Handle,
+    RawAnswer,
+    api,
+    decode,
+    encode,
+)
 from cinfer._results import Result, findings_of, outputs_of
 
 _PATIENCE_MS = 20  # Python handles Ctrl-C only between calls
@@ -65,7 +78,8 @@ class Pipeline:
         api.net_clone(net, ctypes.byref(clone := ctypes.c_void_p()))
         api.pipeline_add_net(self._handle, clone)
 
-    def configure(self, batch_size: int | None, deadline: float | None) -> None:
+    def configure(self, job: Job, batch_size: int | None, deadline: float | None) -> None:
+        api.pipeline_set(self._handle, FINDINGS_ONLY, not job.with_outputs)
         api.pipeline_set(self._handle, BATCH, min(batch_size or 0, 1 << 24))
         api.pipeline_set(self._handle, DEADLINE, -1 if deadline is None else round(min(deadline, 1e9) * 1e6))
 
