@@ -8,9 +8,9 @@ from safetensors.numpy import save_file
 import cinfer
 
 
-def run_layers(folder, layers, inputs, weights=None, device="cpu", precision="fp32"):
+def run_layers(folder, layers, inputs, weights=None, device="cpu", precision="fp32", dtype=np.float32):
     """Gives the last layer's result. Inputs are named x0, x1, ..., and layers l0, l1, ...; the first reads them all."""
-    inputs = [x if x.dtype.kind in "biu" else x.astype(np.float32) for x in map(np.asarray, inputs)]
+    inputs = [np.asarray(x, dtype) for x in inputs]
     names = [f"x{i}" for i in range(len(inputs))]
     layers = [{"name": f"l{i}", **layer} for i, layer in enumerate(layers)]
     layers[0].setdefault("inputs", [] if layers[0]["type"] in ("constant", "range") else names)

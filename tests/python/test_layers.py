@@ -269,7 +269,7 @@ def test_layer(tmp_path, layer, reference, shapes, weight_shapes, values):
         for name, shape in weight_shapes.items()
     }
     wanted = reference(*(torch.from_numpy(x) for x in [*inputs, *weights.values()])).numpy()
-    got = run_layers(tmp_path, [layer], inputs, weights)
+    got = run_layers(tmp_path, [layer], inputs, weights, dtype=None)
     assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
     if wanted.dtype.kind != "f":
         np.testing.assert_array_equal(got, wanted)
