@@ -143,6 +143,12 @@ ci_node *ci_cover_quantize(ci_step *step, ci_node *node) {
     return NULL;
 }
 
+/* A product of integers has only integers for its tail, and one of e4m3 only that. */
+static bool suits_family(const ci_product *p, ci_pixels pixels) {
+    return pixels.node && (!ci_product_is_quantized(p) ||
+                           (pixels.node->tensor.dtype == CI_E4M3) == (ci_product_input_type(p) == CI_E4M3));
+}
+
 bool ci_product_match_quantize(ci_step *step, ci_product *p) {
     const int covered = step->node_count;
     ci_node *seen = last_view(step, p->output.node), *reader = ci_sole_reader(seen), *widened = p->residual.node;
@@ -150,7 +156,8 @@ bool ci_product_match_quantize(ci_step *step, ci_product *p) {
     ci_pixels residual = {0};
     if (ci_node_is(widened, "dequantize") && ci_sole_reader(widened))
         residual = as_pixels(step, widened->inputs[0], widened, p->out_channels);
-    if (output.node && (!widened || (residual.node && ci_cover(step, widened))) && ci_cover(step, reader)) {
+    if (suits_family(p, output) && (!widened || (suits_family(p, residual) && ci_cover(step, widened))) &&
+        ci_cover(step, reader)) {
         p->output = output, p->residual = residual;
         return true;
     }

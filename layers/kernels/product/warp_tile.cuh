@@ -81,7 +81,7 @@ struct WarpTile {
             for (int i = 0; i < 16 * RUNS; i++)
                 values[i] = at(i / 8 / RUNS, i / 8 % RUNS, i % 8);
             if constexpr (Element<T>::QUANTIZED)
-                o.finish_quantized(pixels, first, values);
+                o.finish_quantized<T>(pixels, first, values);
             else
                 finish_floats(o, first, end, pixels, values);
         });

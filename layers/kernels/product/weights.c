@@ -267,7 +267,8 @@ cinfer_status ci_product_scaling(ci_step *step, const ci_product *p, ci_scaling 
     const bool late = p->residual_place == CI_AFTER_ACTIVATION;
     *scaling = (ci_scaling){.output = output->dtype,
                             .residual = residual->dtype,
-                            .residual_factor = residual->quantum * (late ? to_quanta : gain),
+                            .residual_factor =
+                                (ci_is_quantized(residual->dtype) ? residual->quantum : 1) * (late ? to_quanta : gain),
                             .late_factor = to_quanta,
                             .min = p->activation.min * gain,
                             .max = p->activation.max * gain};

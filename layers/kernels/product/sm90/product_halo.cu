@@ -141,15 +141,16 @@ struct Warpgroup {
         for (int i = 0; i < 32; i++)
             values[QUANTIZED ? i / 4 * 4 + i % 2 * 2 + i / 2 % 2 : i] =
                 (float)sums[i] * factors.scales[i / 2 % 2] + factors.shifts[i / 2 % 2];
-        const auto residual = [&](uint32_t *to) {
+        const auto load = [&](uint32_t *to) {
 #pragma unroll
             for (int i = 0; i < 64 / MOVED; i++)
                 load_matrices_transposed(*(uint32_t(*)[4])(to + 4 * i), places[i]);
         };
         if constexpr (QUANTIZED)
-            finish_in_8_bits(p.scaling, p.activation, p.residual_place, values, residual, words);
+            finish_scaled<T, false>(
+                p.scaling, p.activation, p.residual_place, values, words, [&](auto) { load(words); }, [](auto) {});
         else
-            finish_sums<T>(p.activation, p.residual_place, values, residual, words);
+            finish_sums<T>(p.activation, p.residual_place, values, load, words);
 #pragma unroll
         for (int i = 0; i < 64 / MOVED; i++)
             store_matrices_transposed(places[i], *(uint32_t(*)[4])(words + 4 * i));

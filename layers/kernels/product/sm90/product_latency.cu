@@ -113,19 +113,8 @@ struct Block {
         __device__ __forceinline__ void add(int i, float sum) { values[i] += QUANTIZED ? sum * scales[i] : sum; }
     };
 
-    // Calls `use` with the words in one unit of the output.
-    template <class Use>
-    __device__ __forceinline__ void with_words(Use use) const {
-        if constexpr (QUANTIZED)
-            if (p.output.scaling.output != CI_F16)
-                return use.template operator()<WORDS / 2>();
-        use.template operator()<WORDS>();
-    }
-
-    template <int N>
-    static __device__ Vector<uint32_t, N> &piece_at(const void *tensor, uint32_t offset) {
-        return *(Vector<uint32_t, N> *)((const Vector<char, 4 * N / WIDTH> *)tensor + offset);
-    }
+    template <class R>
+    using Piece = Vector<uint32_t, WIDTH * sizeof(R) / 4>;
 
     __device__ __forceinline__ void locate(Results &r) const {
 #pragma unroll
@@ -149,18 +138,17 @@ struct Block {
         }
     }
 
+    template <class R>
     __device__ __forceinline__ void load_residuals(Results &r) const {
-        with_words([&]<int N>() {
 #pragma unroll
-            for (int i = 0; i < FINISHED; i++) {
-                const auto piece = KIND != NORMED && p.output.residual && r.offsets[i] != ~0u
-                                       ? piece_at<N>(p.output.residual, r.residual_offsets[i])
-                                       : Vector<uint32_t, N>{};
+        for (int i = 0; i < FINISHED; i++) {
+            const Piece<R> piece = KIND != NORMED && p.output.residual && r.offsets[i] != ~0u
+                                       ? *(const Piece<R> *)((const R *)p.output.residual + r.residual_offsets[i])
+                                       : Piece<R>{};
 #pragma unroll
-                for (int j = 0; j < WORDS; j++)
-                    r.residuals[i][j] = j < N ? piece.at[j % N] : 0;
-            }
-        });
+            for (int j = 0; j < WORDS; j++)
+                r.residuals[i][j] = piece.at[j % CI_COUNT(piece.at)];
+        }
     }
 
     // Where each of a warp's units of a split sum goes: an address and a barrier in the block that finishes it.
@@ -230,27 +218,33 @@ struct Block {
     }
 
     __device__ __forceinline__ void store(Results &r) const {
-        with_words([&]<int N>() {
-            uint32_t words[FINISHED * N];
-            const auto residual = [&](uint32_t *to) {
+        uint32_t words[FINISHED * WORDS];
+        const auto give_residual = [&]<class R>(R, uint32_t *to) {
+            constexpr int N = sizeof(Piece<R>) / 4;
 #pragma unroll
-                for (int i = 0; i < FINISHED * N; i++)
-                    to[i] = r.residuals[i / N][i % N];
-            };
-            const ci_residual_place place = KIND == NORMED ? CI_NO_RESIDUAL : p.output.residual_place;
-            if constexpr (N < WORDS)
-                finish_in_8_bits(p.output.scaling, p.output.activation, place, r.values, residual, words);
-            else
-                finish_sums<Result>(p.output.activation, place, r.values, residual, words);
+            for (int i = 0; i < FINISHED * N; i++)
+                to[i] = r.residuals[i / N][i % N];
+        };
+        const auto store_words = [&]<class R>(R) {
 #pragma unroll
             for (int i = 0; i < FINISHED; i++) {
-                Vector<uint32_t, N> piece;
-                for (int j = 0; j < N; j++)
-                    piece.at[j] = words[i * N + j];
+                Piece<R> piece;
+                for (int j = 0; j < CI_COUNT(piece.at); j++)
+                    piece.at[j] = words[i * CI_COUNT(piece.at) + j];
                 if (r.offsets[i] != ~0u)
-                    piece_at<N>(p.output.data, r.offsets[i]) = piece;
+                    *(Piece<R> *)((R *)p.output.data + r.offsets[i]) = piece;
             }
-        });
+        };
+        const ci_residual_place place = KIND == NORMED ? CI_NO_RESIDUAL : p.output.residual_place;
+        if constexpr (QUANTIZED) {
+            finish_scaled<T>(
+                p.output.scaling, p.output.activation, place, r.values, words,
+                [&](auto type) { give_residual(type, words); }, store_words);
+        } else {
+            finish_sums<T>(
+                p.output.activation, place, r.values, [&](uint32_t *to) { give_residual(T(), to); }, words);
+            store_words(T());
+        }
     }
 
     __device__ __forceinline__ void compute() const {
@@ -264,7 +258,10 @@ struct Block {
 
         // While the pixels travel.
         Targets targets;
-        load_residuals(results);
+        if (QUANTIZED && p.output.scaling.residual != CI_F16)
+            load_residuals<q8>(results);
+        else
+            load_residuals<Result>(results);
         if (KIND == SPLIT)
             aim(targets);
 

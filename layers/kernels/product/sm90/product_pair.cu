@@ -132,10 +132,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                 first.release(first.index);
                 if (chunk == chunks - 1 && lane < steps)
                     barrier_arrive(input.empty((first_input.index + lane) % p.inputs));
-                if constexpr (Element<T>::QUANTIZED)
-                    slots.finish_8_bits(p.middle, 64 * chunk, middle, packed);
-                else
-                    slots.finish<T>(p.middle, 64 * chunk, middle, packed);
+                slots.finish<T, false>(p.middle, 64 * chunk, middle, packed);
 
                 // They are one step of the second, or in 8 bits half of one.
                 const uint64_t b = swizzled_operand(stage + steps * SLOT_BYTES) + chunk % STEP_CHUNKS * 4;

@@ -34,7 +34,8 @@ struct MappedOutput {
         CI_TRY(map(&residual, p.residual));
         CI_TRY(map(&output, p.output));
         CI_TRY(ci_product_scaling(step, &p, &scaling));
-        return operands.prepare(step, sum, rows, narrow ? CI_FOUR_ADJACENT : CI_TWO_ADJACENT, &shift);
+        return operands.prepare(step, sum, rows, ci_product_is_quantized(&p) ? CI_FOUR_ADJACENT : CI_TWO_ADJACENT,
+                                &shift);
     }
 };
 
@@ -97,96 +98,77 @@ struct Slots {
     // Finishes a slot's channels from `channel` on, whose sums start at `sums`. The results also come back in `words`:
     // in 8 or 16 bits, four registers for each 32 bytes, as wgmma takes its first operand. The last two scale the
     // lane's rows.
-    template <class T>
+    template <class T, bool MAY_WIDEN = true>
     __device__ __forceinline__ void finish(const MappedOutput &to, int channel, typename Element<T>::Sum *sums,
                                            uint32_t (&words)[16], float upper = 1, float lower = 1) {
-        constexpr int N = SLOT_CHANNELS<T> / 2;
-        if constexpr (Element<T>::QUANTIZED) {
-            if (to.scaling.output != CI_F16)
-                return finish_8_bits(to, channel, sums, words);
-            float values[N];
-            scale<2>(to, channel, sums, values);
-            exchange<half>(
-                words, [&](auto load) { finish_sums<half>(to.activation, to.residual_place, values, load, words); });
-            retire<2>(sums, values);
-        } else {
-            float(&values)[N] = *(float(*)[N])sums; // in place, for want of registers
-#pragma unroll
-            for (int i = 0; i < N; i += 4) {
-                const float2 shift = __ldg((const float2 *)(to.shift + channel + 2 * i) + threadIdx.x % 4);
-                values[i] = values[i] * upper + shift.x, values[i + 1] = values[i + 1] * upper + shift.y;
-                values[i + 2] = values[i + 2] * lower + shift.x, values[i + 3] = values[i + 3] * lower + shift.y;
-            }
-            exchange<T>(words,
-                        [&](auto load) { finish_sums<T>(to.activation, to.residual_place, values, load, words); });
-        }
-    }
-
-    template <class Sum>
-    __device__ __forceinline__ void finish_8_bits(const MappedOutput &to, int channel, Sum *sums,
-                                                  uint32_t (&words)[16]) {
-        float values[32];
-        scale<4>(to, channel, sums, values);
-        exchange<q8>(words, [&](auto load) {
-            finish_in_8_bits(to.scaling, to.activation, to.residual_place, values, load, words);
-        });
-        retire<4>(sums, values);
-    }
-
-  private:
-    // A lane's values go by words of ADJACENT channels, in its two rows by turns. This finds value i among the sums.
-    template <int ADJACENT>
-    static __device__ constexpr int sum_index(int i) {
-        return ADJACENT == 2 ? i : i / 8 * 8 + i % 4 / 2 * 4 + i / 4 % 2 * 2 + i % 2;
-    }
-
-    template <int ADJACENT, class Sum>
-    static __device__ __forceinline__ void scale(const MappedOutput &to, int channel, const Sum *sums,
-                                                 float (&values)[32]) {
-#pragma unroll
-        for (int first = 0; first < 32; first += 2 * ADJACENT) {
-            const int own = channel + 2 * first + threadIdx.x % 4 * ADJACENT;
-            const auto scales = load_constants<ADJACENT>(to.scaling.scales + own),
-                       shifts = load_constants<ADJACENT>(to.shift + own);
-#pragma unroll
-            for (int i = first; i < first + 2 * ADJACENT; i++)
-                values[i] = fmaf((float)sums[sum_index<ADJACENT>(i)], scales.at[i % ADJACENT], shifts.at[i % ADJACENT]);
-        }
-    }
-
-    // The next wgmma seems to read the sums. Given the values' bits, they need no registers of their own meanwhile.
-    template <int ADJACENT, class Sum>
-    static __device__ __forceinline__ void retire(Sum *sums, const float (&values)[32]) {
-#pragma unroll
-        for (int i = 0; i < 32; i++)
-            sums[sum_index<ADJACENT>(i)] = bits_as<Sum>(values[i]);
-    }
-
-    // Waits for a slot, has `compute` fill `words`, with a way to load the residual, and hands the slot on.
-    template <class T, class Compute>
-    __device__ __forceinline__ void exchange(uint32_t (&words)[16], Compute compute) {
-        constexpr int WARP_BYTES = 16 * (Element<T>::QUANTIZED ? ROW_BYTES / 2 : ROW_BYTES);
-        const uint32_t rows = memory + ring.index * SLOT_BYTES + threadIdx.x % 128 / 32 * WARP_BYTES;
-        ring.await();
-        compute([&](uint32_t *residual) { move<T, false>(rows, residual); });
-        move<T, true>(rows, words);
+        if constexpr (Element<T>::QUANTIZED)
+            finish_quantized<T, MAY_WIDEN>(to, channel, sums, words);
+        else
+            finish_floats<T>(to, channel, sums, words, upper, lower);
         async_fence();
         __syncwarp();
         ring.release(ring.index);
         ring.next();
     }
 
-    // Moves a warp's 16 rows between a slot and registers in the order of the sums, 32 bytes of each row at a time.
-    template <class T, bool STORE>
+  private:
+    template <class T>
+    __device__ __forceinline__ void finish_floats(const MappedOutput &to, int channel, float *sums,
+                                                  uint32_t (&words)[16], float upper, float lower) {
+        constexpr int N = SLOT_CHANNELS<T> / 2;
+        float(&values)[N] = *(float(*)[N])sums; // in place, for want of registers
+#pragma unroll
+        for (int i = 0; i < N; i += 4) {
+            const float2 shift = __ldg((const float2 *)(to.shift + channel + 2 * i) + threadIdx.x % 32 % 4);
+            values[i] = values[i] * upper + shift.x, values[i + 1] = values[i + 1] * upper + shift.y;
+            values[i + 2] = values[i + 2] * lower + shift.x, values[i + 3] = values[i + 3] * lower + shift.y;
+        }
+        const uint32_t rows = own_rows(ROW_BYTES);
+        ring.await();
+        finish_sums<T>(
+            to.activation, to.residual_place, values,
+            [&](uint32_t *residual) { move<sizeof(T), 2, false>(rows, residual); }, words);
+        move<sizeof(T), 2, true>(rows, words);
+    }
+
+    // A lane's values go by four adjacent channels, in its two rows by turns.
+    template <class T, bool MAY_WIDEN, class Sum>
+    __device__ __forceinline__ void finish_quantized(const MappedOutput &to, int channel, Sum *sums,
+                                                     uint32_t (&words)[16]) {
+        const auto sum_of = [&](int i) -> Sum & { return sums[i / 8 * 8 + i % 4 / 2 * 4 + i / 4 % 2 * 2 + i % 2]; };
+        float values[32];
+#pragma unroll
+        for (int i = 0; i < 32; i++) {
+            const int own = channel + i / 8 * 16 + threadIdx.x % 4 * 4;
+            values[i] = fmaf((float)sum_of(i), load_four(to.scaling.scales + own).at[i % 4],
+                             load_four(to.shift + own).at[i % 4]);
+        }
+        ring.await();
+        finish_scaled<T, MAY_WIDEN>(
+            to.scaling, to.activation, to.residual_place, values, words,
+            [&]<class R>(R) { move<sizeof(R), 4, false>(own_rows(64 * sizeof(R)), words); },
+            [&]<class R>(R) { move<sizeof(R), 4, true>(own_rows(64 * sizeof(R)), words); });
+        // The next wgmma seems to read the sums. This tells the compiler that their registers were free.
+#pragma unroll
+        for (int i = 0; i < 32; i++)
+            sum_of(i) = 0;
+    }
+
+    __device__ uint32_t own_rows(int row_bytes) const {
+        return memory + ring.index * SLOT_BYTES + threadIdx.x % 128 / 32 * 16 * row_bytes;
+    }
+
+    // Moves a warp's 16 rows between a slot and registers, 32 bytes of each row at a time. A lane has ADJACENT elements
+    // of BYTES side by side.
+    template <int BYTES, int ADJACENT, bool STORE>
     static __device__ __forceinline__ void move(uint32_t rows, uint32_t *words) {
         const int lane = threadIdx.x % 32;
 #pragma unroll
-        for (int j = 0; j < (Element<T>::QUANTIZED ? 2 : 4); j++) {
+        for (int j = 0; j < (BYTES == 1 ? 2 : 4); j++) {
             uint32_t(&four)[4] = *(uint32_t(*)[4])(words + 4 * j);
-            if constexpr (sizeof(T) <= 2) {
+            if constexpr (BYTES * ADJACENT == 4) {
                 const int row = lane % 16, piece = 2 * j + lane / 16;
-                const uint32_t address =
-                    rows + (Element<T>::QUANTIZED ? ci_half_swizzled(row, piece) : ci_swizzled(row, piece));
+                const uint32_t address = rows + (BYTES == 1 ? ci_half_swizzled(row, piece) : ci_swizzled(row, piece));
                 STORE ? store_matrices(address, four) : load_matrices(four, address);
             } else {
 #pragma unroll
