@@ -207,7 +207,7 @@ __global__ void add_parts(const __grid_constant__ Parts parts) {
             for (int i = 0; i < 8; i++)
                 sums[i] += ((const Vector<float, 4> *)partial_at(parts.q, part, pixel, first))[i / 4].at[i % 4];
         if constexpr (Element<T>::QUANTIZED) {
-            o.finish_quantized({pixel}, first, sums);
+            o.finish_quantized<T>({pixel}, first, sums);
         } else {
             Words<T, 8> words;
             finish_sums<T>(
