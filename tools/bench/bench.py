@@ -39,7 +39,7 @@ def summarise(row: Row, findings: Findings) -> report.Result:
     timed = {name: measured for name, measured in findings.columns.items() if not measured.failure}
     outputs = {} if findings.exact is None else {name: measured.output for name, measured in timed.items()}
     own_error = None if findings.exact is None else relative_error(findings.own, findings.exact)
-    twice = 2 * (own_error or 0)
+    twice = 2 * (findings.simulated_error or own_error or 0)
     return {
         **row._asdict(),
         "title": row.title,
@@ -78,6 +78,10 @@ def after(first: Future[Any], job: Callable[..., Any], *arguments: Any) -> Any:
     return job(*arguments)
 
 
+def in_pool(pool: Executor, *job: Any) -> Any:
+    return pool.submit(*job).result()
+
+
 def run_rows(
     folder: Path, rows: list[Row], environments: dict[str, dict[str, str]], options: argparse.Namespace
 ) -> Iterator[tuple[report.Result, bool]]:
@@ -85,20 +89,25 @@ def run_rows(
     timers = {case: Timer(environment) for case, environment in environments.items()}
     jobs: dict[Future[Findings], tuple[Row, str]] = {}
     # Exports have workers of their own, so that none waits behind a compilation. The threads only wait.
-    with models.workers() as exporters, models.workers() as compilers, ThreadPoolExecutor(2 * len(rows)) as threads:
+    with models.workers() as exporters, models.workers() as compilers, ThreadPoolExecutor(3 * len(rows)) as threads:
         sizes = {row.model: row.size for row in reversed(rows)}
         saved = {name: exporters.submit(models.save_module, folder, name, size) for name, size in sizes.items()}
 
         def once_saved(name: str, pool: Executor, *job: Any) -> Future[Any]:
-            return threads.submit(after, saved[name], lambda: pool.submit(*job).result())
+            return threads.submit(after, saved[name], in_pool, pool, *job)
 
         shapes = dict.fromkeys((row.model, row.size) for row in rows)
         exported = {shape: once_saved(shape[0], exporters, models.export_saved, folder, *shape) for shape in shapes}
+        quantized = {
+            shape: threads.submit(after, exported[shape], in_pool, exporters, models.quantize, folder, *shape)
+            for shape in dict.fromkeys((row.model, row.size) for row in rows if row.precision == "8bit")
+        }
         for row in rows:
+            ready = (quantized if row.precision == "8bit" else exported)[row.model, row.size]
             case, timer = CASES[row.case], timers[row.case]
             ours, theirs = ([c for c in side if c in (options.columns or case.columns)] for side in (OURS, PEERS))
             arguments = (folder, row, ours, case.native_only or options.native_only, options.profile)
-            jobs[timer.queue.submit(after, exported[row.model, row.size], timer.measure, *arguments)] = row, "cinfer"
+            jobs[timer.queue.submit(after, ready, timer.measure, *arguments)] = row, "cinfer"
             if theirs and not options.no_peers:
                 jobs[once_saved(row.model, compilers, measure_peers, folder, row, theirs)] = row, "PyTorch"
 
@@ -115,6 +124,7 @@ def run_rows(
             found[row].columns |= part.columns
             if part.exact is not None:
                 found[row].exact, found[row].own = part.exact, part.own
+                found[row].simulated_error = part.simulated_error
             yield summarise(row, found[row]), all(row != other for other, _ in jobs.values())
     for timer in timers.values():
         timer.process.shutdown()
@@ -125,10 +135,14 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     group = parser.add_argument_group("cases, which may be combined")
     for name, case in CASES.items():
         if case.architecture:
-            summary = f"{case.summary}: the libcinfer.so in BUILD, or else one that is built in build-{name}/"
-            group.add_argument(f"--{name}", nargs="?", type=Path, default=False, metavar="BUILD", help=summary)
+            summary = (
+                f"{case.summary}: the libcinfer.so in BUILD, or else one that is built in build-sm{case.architecture}/"
+            )
+            group.add_argument(
+                f"--{name}", nargs="?", type=Path, default=False, dest=name, metavar="BUILD", help=summary
+            )
         else:
-            group.add_argument(f"--{name}", action="store_true", help=case.summary)
+            group.add_argument(f"--{name}", action="store_true", dest=name, help=case.summary)
     parser.add_argument("--models", nargs="+", metavar="NAME", help="the cases' models, or others: see builders.py")
     parser.add_argument("--batches", nargs="+", type=int, metavar="N")
     parser.add_argument("--size", type=int, help="the images' height and width")

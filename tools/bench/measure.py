@@ -16,7 +16,7 @@ import builders
 import peers
 import torch
 from clock import gpu_turn, median_ms
-from models import cinfer, load_module, model_file, zoo
+from models import cinfer, load_module, model_file, noisy_images, quantized_file
 from rows import CASES, Row
 from torchvision.models import ResNet
 
@@ -45,14 +45,11 @@ class Findings:
     columns: dict[str, Measurement] = field(default_factory=dict)
     exact: Any = None
     own: Any = None
+    simulated_error: float | None = None  # of a model in 8 bits
 
 
 def _images(row: Row) -> torch.Tensor:
-    """Images like those that the model was calibrated on. A few are repeated, each time with fresh noise."""
-    few = zoo.images(8, row.size).cuda()
-    images = few[torch.arange(row.batch) % len(few)]
-    noise = torch.randn(images.shape, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
-    varied: torch.Tensor = images + noise / 4
+    varied = noisy_images(row.batch, row.size, "cuda")
     return varied.to(peers.DTYPES[row.precision]).contiguous(memory_format=torch.channels_last)
 
 
@@ -100,6 +97,8 @@ def _load(folder: Path, row: Row, tune: bool, native_only: bool) -> cinfer.Net:
     # An untuned run would recall the times that tuning cached, so it is shown a folder that nothing writes to.
     os.environ["XDG_CACHE_HOME"] = str(folder / (TUNING_CACHE if tune else "no-tuning"))
     backend = "native" if native_only or not tune else None
+    if row.precision == "8bit":
+        return cinfer.load(quantized_file(folder, row.model, row.size), "cuda", backend=backend, tune=tune)
     return cinfer.load(model_file(folder, row.model, row.size), "cuda", row.precision, backend=backend, tune=tune)
 
 
@@ -129,6 +128,10 @@ def measure_ours(folder: Path, row: Row, columns: Collection[str], native_only: 
         peers.allow_tf32(row.precision == "tf32")
         own = peers.for_gpu(module, images.dtype)(images)
         findings = Findings({}, exact.cpu().numpy(), own.float().cpu().numpy())
+        if row.precision == "8bit":
+            findings.simulated_error = float(
+                quantized_file(folder, row.model, row.size).with_suffix(".error").read_text()
+            )
         for name in columns:
             _free_memory()
             load = partial(_load, folder, row, name == "tuned", native_only)

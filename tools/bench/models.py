@@ -1,6 +1,7 @@
 """Exports models with random weights into a folder, for `infer bench` and `infer profile`."""
 
 import argparse
+import math
 import multiprocessing
 import os
 import sys
@@ -78,6 +79,28 @@ def export(folder: Path, name: str, size: int, module: torch.nn.Module | None = 
 def export_saved(folder: Path, name: str, size: int) -> Path:
     path = model_file(folder, name, size)
     return path if path.exists() else export(folder, name, size, load_module(folder, name))
+
+
+def quantized_file(folder: Path, name: str, size: int) -> Path:
+    return model_file(folder, f"{name}_8bit", size)
+
+
+def noisy_images(count: int, size: int, device: str) -> torch.Tensor:
+    """Images like those that the model was calibrated on. A few are repeated, each time with fresh noise."""
+    few = zoo.images(8, size).to(device)
+    images = few[torch.arange(count) % len(few)]
+    noise = torch.randn(images.shape, device=device, generator=torch.Generator(device).manual_seed(0))
+    varied: torch.Tensor = images + noise / 4
+    return varied
+
+
+def quantize(folder: Path, name: str, size: int) -> None:
+    """Every layer that can goes to 8 bits. The error of the CPU's simulation is saved beside the model."""
+    path = quantized_file(folder, name, size)
+    if not path.with_suffix(".error").exists():
+        images = noisy_images(12, size, "cpu").numpy()
+        report = cinfer.quantize(model_file(folder, name, size), images, path, max_error=math.inf)
+        path.with_suffix(".error").write_text(str(report.error))
 
 
 def main() -> None:

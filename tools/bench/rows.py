@@ -79,12 +79,21 @@ SWEEP = [
 ]
 _THREE_BATCHES, _TWO_BATCHES = (_rows(("resnet50", "vit_b_16"), batches) for batches in ((1, 32, 256), (1, 64)))
 
+_QUANTIZED = [
+    *_rows(("resnet50",), (1, 256, 2048)),
+    *_rows(("vit_b_16",), (1, 32, 256)),
+    *_rows(("clip_l14",), (1, 64)),
+    *_rows(("yolov8s",), (1, 32), 640),
+]
+
 # Each is a flag of bench.py.
 CASES = {
     "fp16": Case("the classifiers in fp16; the default", CLASSIFIERS),
     "sm80": Case("sm_80 PTX, held to 99 KB of shared memory", _THREE_BATCHES, ("fp16",), OURS, True, 80, 99),
     "sm75": Case("sm_75 PTX, held to 64 KB of shared memory", _THREE_BATCHES, ("fp16",), OURS, True, 75, 64),
     "bf16": Case("bf16 beside fp16", _THREE_BATCHES, ("fp16", "bf16"), OURS, True),
+    "8bit": Case("INT8 or FP8, as the quantiser picks, beside fp16", _QUANTIZED, ("fp16", "8bit"), OURS, True),
+    "sm80-8bit": Case("the same as sm_80 PTX", _rows(("resnet50",), (1, 256)), ("fp16", "8bit"), OURS, True, 80, 99),
     "tf32": Case("tf32, with the peers in tf32", _TWO_BATCHES, ("tf32",)),
     "fp32": Case("strict fp32, with the peers in strict fp32", _TWO_BATCHES, ("fp32",)),
     "deployed": Case("detectors, segmenters and large encoders, untuned", DEPLOYED, columns=(*PEERS, "native")),
