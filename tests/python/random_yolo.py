@@ -35,19 +35,17 @@ def shallow(head, *arguments, **keys):
     return "shallow.yaml"
 
 
-def _scorers(head):
-    if hasattr(head, "dec_score_head"):
-        return [head.dec_score_head[-1]]
-    return [branch[-1] for name in ("cv3", "one2one_cv3") for branch in getattr(head, name, None) or []]
+def _last_layers(head, name):
+    return [branch[-1] for prefix in ("", "one2one_") for branch in getattr(head, prefix + name, None) or []]
 
 
-def _standardise(layer, share):
-    """On the next run, its logits get a spread of 1, and that share of them passes the threshold."""
+def _standardise(layer, share=None):
+    """On the next run, its logits get a spread of 1, and a mean of 0 unless a share is to pass the threshold."""
 
     def hook(_, __, logits):
         rows = logits.movedim(1 if logits.ndim == 4 else -1, 0).flatten(1)
         mean, spread = rows.mean(1), rows.std(1)
-        shift = np.log(1 / 3) - ((rows.T - mean) / spread).amax(1).quantile(1 - share)
+        shift = np.log(1 / 3) - ((rows.T - mean) / spread).amax(1).quantile(1 - share) if share else 0
         layer.weight.div_(spread.view(-1, *[1] * (layer.weight.ndim - 1)))
         layer.bias.sub_(mean).div_(spread).add_(shift)
 
@@ -71,8 +69,13 @@ def checkpoint(architecture, path="best.pt"):
             layer.train().momentum = 1.0
             layer.weight.uniform_(0.2, 0.5) if len(module.model) > 6 else layer.weight.uniform_(0.8, 1.2)
             layer.bias.uniform_(0, 0.5)
+    for layer in _last_layers(head, "cv2"):  # or a box's sides, where they are plain distances, may be negative
+        layer.bias.add_(2)
     module(x)
-    hooks = [_standardise(layer, 0.1) for layer in _scorers(head)]
+    scorers = [head.dec_score_head[-1]] if "rtdetr" in architecture else _last_layers(head, "cv3")
+    hooks = [_standardise(layer, 0.15) for layer in scorers]
+    if model.task == "segment":  # or every mask is full, or empty
+        hooks += map(_standardise, _last_layers(head, "cv4"))
     module.eval()(x)
     for hook in hooks:
         hook.remove()
