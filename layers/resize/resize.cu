@@ -1,5 +1,4 @@
 #include "common/image.cuh"
-#include "kernels/parts/quantized.cuh"
 #include "resize/resize.h"
 
 namespace {
@@ -18,9 +17,6 @@ __global__ void __launch_bounds__(Images::THREADS) resize(const __grid_constant_
     release_next_kernel();
     if (!pixel.count)
         return;
-    if constexpr (sizeof(T) == 1)
-        return p.images.store<T>(pixel,
-                                 *(const Vector<T, N> *)p.images.source<T>(pixel, rows.index[0], columns.index[0]));
     float sums[N];
 #pragma unroll
     for (int k = 0; k < TAPS * TAPS; k++) {
@@ -34,6 +30,16 @@ __global__ void __launch_bounds__(Images::THREADS) resize(const __grid_constant_
     p.images.store<T>(pixel, narrowed<T>(sums));
 }
 
+// Nearest resizing of 8 bits, whatever they stand for.
+__global__ void __launch_bounds__(Images::THREADS) pick_bytes(const __grid_constant__ Params p) {
+    const Pixel pixel = p.images.own_pixel<uint8_t>();
+    const int y = p.tables.rows[pixel.y].index[0], x = p.tables.columns[pixel.x].index[0];
+    wait_for_inputs();
+    release_next_kernel();
+    if (pixel.count)
+        p.images.store<uint8_t>(pixel, *(const Vector<uint8_t, 16> *)p.images.source<uint8_t>(pixel, y, x));
+}
+
 template <class T>
 auto kernel_for(int taps) {
     return taps == 1 ? resize<T, 1> : taps == 2 ? resize<T, 2> : resize<T, 4>;
@@ -44,7 +50,7 @@ auto kernel_for(int taps) {
 cinfer_status ci_resize_on_gpu(ci_step *step, const ci_resizing *resizing) {
     const Params p = {Images::of(step->node), *resizing};
     if (ci_is_quantized(step->node->tensor.dtype))
-        return launch(step, resize<q8, 1>, p.images.grid(), p);
+        return launch(step, pick_bytes, p.images.grid(), p);
     return with_any_type(step->node->tensor.dtype,
                          [&]<class T>() { return launch(step, kernel_for<T>(resizing->taps), p.images.grid(), p); });
 }
