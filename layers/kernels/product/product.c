@@ -154,7 +154,7 @@ bool ci_product_match_quantize(ci_step *step, ci_product *p) {
     ci_node *seen = last_view(step, p->output.node), *reader = ci_sole_reader(seen), *widened = p->residual.node;
     const ci_pixels output = narrows(reader, seen) ? as_pixels(step, reader, seen, p->out_channels) : (ci_pixels){0};
     ci_pixels residual = {0};
-    if (ci_node_is(widened, "dequantize") && ci_sole_reader(widened))
+    if (widened && ci_node_is(widened, "dequantize") && ci_sole_reader(widened))
         residual = as_pixels(step, widened->inputs[0], widened, p->out_channels);
     if (suits_family(p, output) && (!widened || (suits_family(p, residual) && ci_cover(step, widened))) &&
         ci_cover(step, reader)) {
