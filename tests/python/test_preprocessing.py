@@ -234,7 +234,7 @@ def test_a_batch_that_outgrows_the_staging_buffer(tmp_path, device):
         ({"pad": {"size": "side * 1e5"}}, "too large"),
         ({"pad": {"size": "side - 1"}}, "the recipe pads to 4x3, but this image is 5x4"),
         ({"pad": {}}, '"size"'),
-        ({"pad": 8}, '"pad" must be an object'),
+        ({"pad": 8}, '"pad" is 8, but must be an object'),
         ({"pad": {"size": 8}, "crop": 8}, "takes the place of"),
         ({"pad": {"size": 8, "mode": "mirror", "fill": 3}}, '"fill" goes only with'),
         ({"layout": "nhwc"}, "gives 3 channels, but the input has 8"),
