@@ -23,13 +23,15 @@ import numpy as np
 import report
 import torch
 from measure import TUNING_CACHE, Findings, Measurement, measure_ours, measure_peers
-from rows import CASES, OURS, PEERS, Row, choose_rows
+from rows import CASES, OURS, PEERS, RANKING, Row, choose_rows
 
 FP16_TOLERANCE, FP32_TOLERANCE = 5e-3, 1e-4
 
 
-def relative_error(output: Any, exact: Any) -> float | None:
+def relative_error(row: Row, output: Any, exact: Any) -> float | None:
     """The worst image's relative L2 error, or None if the output isn't finite."""
+    if row.model in RANKING:
+        output, exact = np.sort(output, axis=1), np.sort(exact, axis=1)
     output, exact = (np.reshape(values, (len(values), -1)).astype(np.float64) for values in (output, exact))
     error = (np.linalg.norm(output - exact, axis=1) / np.linalg.norm(exact, axis=1)).max()
     return float(error) if np.isfinite(error) else None
@@ -38,14 +40,14 @@ def relative_error(output: Any, exact: Any) -> float | None:
 def summarise(row: Row, findings: Findings) -> report.Result:
     timed = {name: measured for name, measured in findings.columns.items() if not measured.failure}
     outputs = {} if findings.exact is None else {name: measured.output for name, measured in timed.items()}
-    own_error = None if findings.exact is None else relative_error(findings.own, findings.exact)
+    own_error = None if findings.exact is None else relative_error(row, findings.own, findings.exact)
     twice = 2 * (findings.simulated_error or own_error or 0)
     return {
         **row._asdict(),
         "title": row.title,
         "ms": {name: measured.ms for name, measured in timed.items()},
         "prepare_s": {name: measured.prepare_s for name, measured in timed.items()},
-        "error": {name: relative_error(output, findings.exact) for name, output in outputs.items()},
+        "error": {name: relative_error(row, output, findings.exact) for name, output in outputs.items()},
         "pytorch_error": own_error,
         "tolerance": {"fp16": max(FP16_TOLERANCE, twice), "fp32": FP32_TOLERANCE}.get(row.precision, twice),
         "failures": {name: measured.failure for name, measured in findings.columns.items() if measured.failure},

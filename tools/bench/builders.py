@@ -1,6 +1,7 @@
 """Builds a model by name. Nothing is downloaded, and a package is imported only for a model that needs it.
 
-A name is torchvision's, one of ALIASES, "upscaler", "timm.NAME", "ultralytics.NAME" or "smp.ARCHITECTURE.ENCODER".
+A name is torchvision's, one of ALIASES, "upscaler", "rt_detr_v2", "timm.NAME", "ultralytics.NAME" or
+"smp.ARCHITECTURE.ENCODER".
 """
 
 import os
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 ALIASES = {
     "yolo11n": "ultralytics.yolo11n",
     "yolov8s": "ultralytics.yolov8s",
+    "yolo26n": "ultralytics.yolo26n",
     "unet_resnet34": "smp.unet.resnet34",
     "hrnet_w18": "timm.hrnet_w18_small_v2",
     "convnextv2_b": "timm.convnextv2_base",
@@ -37,6 +39,25 @@ class MainOutput(nn.Module):
         while isinstance(result, dict | tuple | list):
             result = next(iter(result.values())) if isinstance(result, dict) else result[0]
         return result
+
+
+class Queries(nn.Module):
+    """The boxes and logits of one of Transformers' detectors, side by side."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        result = self.model(x)
+        return torch.cat([result.pred_boxes, result.logits], 2)
+
+
+def rt_detr_v2() -> nn.Module:
+    """With a ResNet-50 and COCO's classes."""
+    from transformers import RTDetrV2Config, RTDetrV2ForObjectDetection
+
+    return Queries(RTDetrV2ForObjectDetection(RTDetrV2Config(num_labels=80, freeze_backbone_batch_norms=False)))
 
 
 def _conv(inputs: int, outputs: int) -> nn.Conv2d:
@@ -85,6 +106,9 @@ def build(name: str) -> Any:
         from ultralytics import YOLO
 
         detector: Any = YOLO(f"{model}.yaml").model
+        if hasattr(head := detector.model[-1], "one2one_cv2"):  # top-k takes the place of suppression
+            head.end2end = True
+            head.fuse()
         return MainOutput(detector)
     if package == "smp":
         import segmentation_models_pytorch as smp
@@ -93,6 +117,8 @@ def build(name: str) -> Any:
         return smp.create_model(architecture, encoder, encoder_weights=None, classes=4)
     if name == "upscaler":
         return upscaler()
+    if name == "rt_detr_v2":
+        return rt_detr_v2()
     if name in torchvision.models.list_models(torchvision.models.segmentation):
         return MainOutput(torchvision.models.get_model(name, weights_backbone=None))
     if name in ("googlenet", "inception_v3"):

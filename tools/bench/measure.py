@@ -144,7 +144,7 @@ def _uncompiled(module: torch.nn.Module, images: torch.Tensor, layout: Any) -> d
     model, images = peers.for_gpu(module, images.dtype, layout), images.contiguous(memory_format=layout)
     contenders: dict[str, Callable[[], peers.Call]] = {
         "eager": lambda: lambda: model(images),
-        "graph": lambda: peers.as_graph(model, images),
+        "graph": lambda: peers.eager_graph(model, images),
     }
     if isinstance(module, ResNet):
         fused = peers.for_gpu(peers.FusedResNet(module), images.dtype, layout)

@@ -1,12 +1,17 @@
 """The ways to run a model in PyTorch. Each gives a call that enqueues one run and returns its output."""
 
 import copy
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torch.overrides import TorchFunctionMode
+
+# Transformers' checks of tensors' values wait for the GPU, which slows a peer and can't be captured.
+os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"
 
 Call = Callable[[], Tensor]
 DTYPES = {
@@ -39,6 +44,15 @@ def settle(model: nn.Module, images: Tensor) -> None:
         torch.backends.cudnn.enabled = True
 
 
+class FillOnDevice(TorchFunctionMode):
+    """`tensor[i] = number` copies from the host, which a graph can't capture. This makes it a kernel."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__setitem__ and isinstance(args[2], int) and args[0][args[1]].ndim == 0:
+            return args[0][args[1]].fill_(args[2])
+        return func(*args, **kwargs or {})
+
+
 def as_graph(model: Callable[[Tensor], Tensor], images: Tensor) -> Call:
     for _ in range(2):
         model(images)
@@ -51,6 +65,11 @@ def as_graph(model: Callable[[Tensor], Tensor], images: Tensor) -> Call:
         return output
 
     return replay
+
+
+def eager_graph(model: nn.Module, images: Tensor) -> Call:
+    with FillOnDevice():
+        return as_graph(model, images)
 
 
 def compiled(model: nn.Module, images: Tensor, before_running: Callable[[], object]) -> Call:

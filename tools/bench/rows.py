@@ -45,8 +45,11 @@ CLASSIFIERS = [
     *_rows(("resnext50_32x4d", "vgg16", "mobilenet_v3_large"), (1, 64)),
     Row("resnet50", 7, 320),
 ]
+# Detectors whose rows come from a top-k, so that rounding may swap two.
+RANKING = ("yolo26n", "rt_detr_v2")
 DEPLOYED = [
     *_rows(("yolo11n", "yolov8s"), (1, 32), 640),
+    *_rows(RANKING, (1, 16), 640),
     *_rows(("unet_resnet34",), (1, 16), 512),
     Row("hrnet_w18", 64),
     Row("upscaler", 4, 256),
