@@ -8,8 +8,9 @@
 #include <stdio.h>
 #include <string.h>
 
-static const char *const case_keys[] = {"x",      "inputs", "layers", "outputs", "expect", "on",  "large", "range",
-                                        "absent", "nan",    "ports",  "error",   "int8",   "fp8", NULL};
+static const char *const case_keys[] = {"x",     "inputs", "layers",          "outputs", "expect", "on",
+                                        "large", "range",  "absent",          "nan",     "ports",  "error",
+                                        "int8",  "fp8",    "multiprocessors", NULL};
 
 bool case_says(const layer_case *c, const char *key) { return cJSON_IsTrue(ci_json_get(c->json, key)); }
 

@@ -35,6 +35,7 @@ typedef struct {
     const char *name;
     cinfer_net *net; /* lends its context */
     cinfer_options options;
+    int multiprocessors; /* that the device really has */
 } target;
 
 enum { MAX_TARGETS = CI_INT8 };

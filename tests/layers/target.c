@@ -50,6 +50,7 @@ cinfer_status open_targets(bool gpu, target targets[MAX_TARGETS], int *count) {
     for (int i = 0; i < *count; i++) {
         target *t = &targets[i];
         *t = (target){!gpu ? "cpu" : CI_FP32 + i == CI_INT8 ? "8bit" : ci_precision_names[CI_FP32 + i], net, options};
+        t->multiprocessors = device_of(t)->multiprocessors;
         t->options.precision = (ci_precision)(CI_FP32 + i);
         t->options.every_backend = has_backend(t, CI_CUDNN) || has_backend(t, CI_CUBLAS);
         t->options.backend = gpu && !t->options.every_backend ? CI_NATIVE : CI_AUTO;
@@ -89,6 +90,8 @@ bool runs_on(const layer_case *c, const target *t) {
 }
 
 cinfer_status plan_case(const layer_case *c, const target *t, ci_plan **plan) {
+    const cJSON *most = ci_json_get(c->json, "multiprocessors");
+    t->net->context.device.multiprocessors = (int)ci_min(t->multiprocessors, most ? most->valueint : INT32_MAX);
     return ci_plan_create(c->model, &t->options, &t->net->context, c->inputs, c->outputs, plan);
 }
 

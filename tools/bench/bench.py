@@ -30,6 +30,8 @@ FP16_TOLERANCE, FP32_TOLERANCE = 5e-3, 1e-4
 
 def relative_error(row: Row, output: Any, exact: Any) -> float | None:
     """The worst image's relative L2 error, or None if the output isn't finite."""
+    if row.precision == "8bit":  # all images together, as in the quantiser's report, which sets the tolerance
+        output, exact = output[None], exact[None]
     if row.model in RANKING:
         output, exact = np.sort(output, axis=1), np.sort(exact, axis=1)
     output, exact = (np.reshape(values, (len(values), -1)).astype(np.float64) for values in (output, exact))
