@@ -41,6 +41,31 @@ cinfer_status ci_buffer_reserve(const ci_device *device, ci_buffer *buffer, size
     return CINFER_OK;
 }
 
+void ci_pinned_free(ci_buffer *pinned) {
+    if (pinned->data)
+        ci_gpu_free_pinned(pinned->data);
+    *pinned = (ci_buffer){0};
+}
+
+cinfer_status ci_pinned_reserve(ci_buffer *pinned, size_t bytes) {
+    if (bytes <= pinned->bytes)
+        return CINFER_OK;
+    ci_pinned_free(pinned);
+    CI_TRY(ci_gpu_alloc_pinned(bytes + bytes / 4, &pinned->data));
+    pinned->bytes = bytes + bytes / 4;
+    return CINFER_OK;
+}
+
+void ci_mirror_free(const ci_device *device, ci_mirror *mirror) {
+    ci_pinned_free(&mirror->pinned);
+    ci_buffer_free(device, &mirror->on_gpu);
+}
+
+cinfer_status ci_mirror_reserve(const ci_device *device, ci_mirror *mirror, size_t bytes) {
+    CI_TRY(ci_pinned_reserve(&mirror->pinned, bytes));
+    return ci_buffer_reserve(device, &mirror->on_gpu, mirror->pinned.bytes);
+}
+
 static cinfer_status choose_device(cinfer_net *net) {
     const int wanted = net->options->device;
     if (wanted == CI_DEVICE_CPU)

@@ -13,6 +13,11 @@ typedef struct {
     size_t bytes;
 } ci_buffer;
 
+/* Page-locked memory, and as much on the GPU to copy it to. */
+typedef struct {
+    ci_buffer pinned, on_gpu;
+} ci_mirror;
+
 typedef struct {
     ci_plan *plan;
     struct ci_gpu_graph *graph; /* NULL on the CPU, and for a plan that can't be captured */
@@ -47,6 +52,10 @@ void ci_net_drop_plans(cinfer_net *net);
 size_t ci_staging_offset(const ci_plan *plan, int port);
 /* Points a port at memory on the net's device. */
 cinfer_status ci_point_port(ci_ready_plan *ready, ci_node *port, void *data);
+/* As cinfer_net_run. On a GPU, `follow` enqueues more work behind the run, and one wait serves both. */
+cinfer_status ci_net_run_before(cinfer_net *net, const cinfer_tensor *inputs, int input_count,
+                                const cinfer_tensor *outputs, int output_count, cinfer_status (*follow)(void *),
+                                void *argument);
 /* Enqueues one run on the context's stream. */
 cinfer_status ci_enqueue(void *ready_plan);
 /* After a run that set context.overflow: fails with the first layer whose result is not finite, unless an input
@@ -58,5 +67,10 @@ cinfer_status ci_report_plan(cinfer_net *net, const ci_plan *plan, const double 
 /* Makes room for `bytes`. Growing loses the contents, so no work may be using them; on failure the buffer is empty. */
 cinfer_status ci_buffer_reserve(const ci_device *device, ci_buffer *buffer, size_t bytes);
 void ci_buffer_free(const ci_device *device, ci_buffer *buffer);
+/* Likewise. Pinning is slow, so these grow with room to spare. */
+cinfer_status ci_pinned_reserve(ci_buffer *pinned, size_t bytes);
+void ci_pinned_free(ci_buffer *pinned);
+cinfer_status ci_mirror_reserve(const ci_device *device, ci_mirror *mirror, size_t bytes);
+void ci_mirror_free(const ci_device *device, ci_mirror *mirror);
 
 CI_C_END

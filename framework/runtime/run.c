@@ -10,6 +10,8 @@ typedef struct {
     int input_count, output_count;
     bool blocking;
     void *stream;
+    ci_work follow; /* or NULL */
+    void *argument;
 } call;
 
 typedef struct {
@@ -113,6 +115,8 @@ static cinfer_status run_plan(cinfer_net *net, ci_ready_plan *ready, const call 
 
     *context->overflow = 0;
     CI_TRY(ci_enqueue(ready));
+    if (c->follow)
+        CI_TRY(c->follow(c->argument));
     for (int i = 0; i < c->output_count; i++)
         if (c->outputs[i].memory == CINFER_HOST)
             CI_TRY(ci_gpu_copy(c->outputs[i].data, plan->outputs[i]->tensor.data, port_bytes(plan->outputs[i]),
@@ -148,6 +152,11 @@ static cinfer_status run(cinfer_net *net, call c) {
 cinfer_status cinfer_net_run(cinfer_net *net, const cinfer_tensor *inputs, int input_count,
                              const cinfer_tensor *outputs, int output_count) {
     return run(net, (call){inputs, outputs, input_count, output_count, true, NULL});
+}
+
+cinfer_status ci_net_run_before(cinfer_net *net, const cinfer_tensor *inputs, int input_count,
+                                const cinfer_tensor *outputs, int output_count, ci_work follow, void *argument) {
+    return run(net, (call){inputs, outputs, input_count, output_count, true, NULL, follow, argument});
 }
 
 cinfer_status cinfer_net_run_async(cinfer_net *net, const cinfer_tensor *inputs, int input_count,

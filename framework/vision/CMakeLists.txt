@@ -21,6 +21,8 @@ endforeach()
 
 # A fused multiply-add would change the last bit of a filter weight, and so a pixel here and there.
 set_source_files_properties(resample.c TARGET_DIRECTORY cinfer_objects PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-# Likewise the class of a pixel on a border, which must be the same on the CPU and the GPU.
-set_source_files_properties(segment.c TARGET_DIRECTORY cinfer_objects PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-set_source_files_properties(sift_kernels.cu TARGET_DIRECTORY cinfer_objects PROPERTIES COMPILE_OPTIONS --fmad=false)
+# Likewise a pixel on a mask's border, or an overlap at its limit, which must be the same on the CPU and the GPU.
+set_source_files_properties(detect.c objects.c segment.c TARGET_DIRECTORY cinfer_objects
+                            PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(sift_boxes.cu sift_classes.cu sift_masks.cu TARGET_DIRECTORY cinfer_objects
+                            PROPERTIES COMPILE_OPTIONS --fmad=false)

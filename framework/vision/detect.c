@@ -5,36 +5,6 @@
 
 /* ---------------------------------------------------------------- boxes */
 
-/* Returns whether it is finite. */
-static bool read_box(const ci_detector *d, ci_hit *hit) {
-    float *box = hit->box;
-    for (int i = 0; i < 2; i++) {
-        const float a = ci_field_at(&d->box, hit->candidate, i) * d->unit[i];
-        const float b = ci_field_at(&d->box, hit->candidate, i + 2) * d->unit[i];
-        const bool as_it_is = d->rules.angle || d->rules.box == CI_BOX_XYXY;
-        box[i] = as_it_is ? a : a - b / 2;
-        box[i + 2] = as_it_is ? b : a + b / 2;
-    }
-    box[4] = d->rules.angle ? ci_field_at(&d->extras, hit->candidate, d->extra_count - 1) : 0;
-    return isfinite(box[0]) && isfinite(box[1]) && isfinite(box[2]) && isfinite(box[3]) && isfinite(box[4]);
-}
-
-static bool is_better(const ci_hit *a, const ci_hit *b) {
-    if (a->score != b->score)
-        return a->score > b->score;
-    return a->index != b->index ? a->index < b->index : a->candidate < b->candidate;
-}
-
-static float area(float left, float top, float right, float bottom) {
-    return fmaxf(right - left, 0) * fmaxf(bottom - top, 0);
-}
-
-static float upright_overlap(const float a[4], const float b[4]) {
-    const float shared = area(fmaxf(a[0], b[0]), fmaxf(a[1], b[1]), fminf(a[2], b[2]), fminf(a[3], b[3]));
-    const float both = area(a[0], a[1], a[2], a[3]) + area(b[0], b[1], b[2], b[3]);
-    return shared > 0 ? fminf(shared / (both - shared), 1) : 0;
-}
-
 /* ProbIoU (Llerena and others, 2021): each box stands for the Gaussian with its mean and covariance, and their overlap
  * is 1 less the Hellinger distance between those. */
 static double oriented_overlap(const float a[5], const float b[5]) {
@@ -58,18 +28,14 @@ static double oriented_overlap(const float a[5], const float b[5]) {
 /* Does the better hit hide the other? */
 static bool hides(const ci_decoding *rules, const ci_hit *better, const ci_hit *hit) {
     return better->index == hit->index && (rules->angle ? oriented_overlap(better->box, hit->box)
-                                                        : upright_overlap(better->box, hit->box)) > rules->iou;
+                                                        : ci_upright_overlap(better->box, hit->box)) > rules->iou;
 }
 
 /* ---------------------------------------------------------------- hits */
 
-typedef struct {
-    ci_hit *at; /* from malloc */
-    int count, room;
-} hit_list;
-
-static cinfer_status add_hit(const ci_detector *d, ci_hit hit, hit_list *hits) {
-    if (!read_box(d, &hit))
+static cinfer_status add_hit(const ci_detector *d, ci_hit hit, ci_hits *hits) {
+    hit.box[4] = d->rules.angle ? ci_field_at(&d->extras, hit.candidate, d->extra_count - 1) : 0;
+    if (!ci_read_box(d, &d->box, &hit) || !isfinite(hit.box[4]))
         return ci_fail(CINFER_ERROR_OVERFLOW, "its boxes are not finite");
     if (hits->count == hits->room) {
         const int room = (int)ci_min(2 * (int64_t)hits->room + 64, INT32_MAX);
@@ -97,7 +63,7 @@ static cinfer_status read_scores(ci_scores kind, const ci_field *field, int cand
     return CINFER_OK;
 }
 
-static cinfer_status add_numbered(const ci_detector *d, int candidate, double score, hit_list *hits) {
+static cinfer_status add_numbered(const ci_detector *d, int candidate, double score, ci_hits *hits) {
     const float number = ci_field_at(&d->class_number, candidate, 0);
     if (!(number >= 0 && number < (float)d->classes && number == floorf(number)))
         return ci_fail(CINFER_ERROR_FORMAT, "it has %g where its head has a class from 0 to %d", number,
@@ -106,7 +72,7 @@ static cinfer_status add_numbered(const ci_detector *d, int candidate, double sc
 }
 
 /* A candidate stands for its best class, or with "multi_label" for each. */
-static cinfer_status gather(const ci_detector *d, int candidate, double *scores, hit_list *hits) {
+static cinfer_status gather(const ci_detector *d, int candidate, double *scores, ci_hits *hits) {
     const ci_decoding *rules = &d->rules;
     double objectness = 1;
     if (d->objectness.first) {
@@ -130,12 +96,12 @@ static cinfer_status gather(const ci_detector *d, int candidate, double *scores,
 }
 
 /* Boxes in the other units all lie within the first pixel or two, or reach many times past the input. */
-static cinfer_status check_units(const ci_row *row, const ci_detector *d, const hit_list *hits) {
+static cinfer_status check_units(const ci_row *row, const ci_detector *d, const ci_hits *hits) {
     const float side = (float)ci_max(row->placement->axes[0].input, row->placement->axes[1].input);
     const bool in_pixels = d->rules.units == CI_UNITS_PIXELS;
     float reach = 0;
     for (int i = 0; i < hits->count; i++)
-        reach = fmaxf(reach, fmaxf(hits->at[i].box[2], hits->at[i].box[3]));
+        reach = fmaxf(reach, ci_reach_of(&hits->at[i]));
     if (row->output->decoding->units != CI_UNITS_DEFAULT || side < 8 || !reach ||
         (in_pixels ? reach > 1.5f : reach < 3 * side))
         return CINFER_OK;
@@ -143,11 +109,11 @@ static cinfer_status check_units(const ci_row *row, const ci_detector *d, const 
                    reach, side, in_pixels ? "fraction" : "pixels");
 }
 
-static int better_first(const void *a, const void *b) { return is_better(b, a) - is_better(a, b); }
+static int better_first(const void *a, const void *b) { return ci_is_better(b, a) - ci_is_better(a, b); }
 
 /* Drops each box that overlaps a better one of its class too much. An upright box that has been dropped hides no
  * other, but an oriented one does, as in Ultralytics. Those kept move to the front, past those dropped. */
-static void suppress(const ci_decoding *rules, hit_list *hits) {
+static void suppress(const ci_decoding *rules, ci_hits *hits) {
     ci_hit *at = hits->at;
     if (hits->count > 1)
         qsort(at, (size_t)hits->count, sizeof *at, better_first);
@@ -163,7 +129,7 @@ static void suppress(const ci_decoding *rules, hit_list *hits) {
     hits->count = kept;
 }
 
-static cinfer_status detect(const ci_row *row, const ci_detector *d, double *scores, hit_list *hits) {
+static cinfer_status detect(const ci_row *row, const ci_detector *d, double *scores, ci_hits *hits) {
     for (int i = 0; i < d->candidates; i++)
         if (ci_may_pass(&d->sieve, i))
             CI_TRY(gather(d, i, scores, hits));
@@ -172,15 +138,20 @@ static cinfer_status detect(const ci_row *row, const ci_detector *d, double *sco
     return CINFER_OK;
 }
 
+cinfer_status ci_find_hits(const ci_row *row, const ci_detector *detector, ci_hits *hits) {
+    double *scores = malloc((size_t)detector->logits * sizeof *scores);
+    const cinfer_status status = scores ? detect(row, detector, scores, hits) : ci_no_memory();
+    free(scores);
+    return status;
+}
+
 cinfer_status ci_detect(const ci_row *row, int limit, ci_findings *findings) {
     ci_detector d;
     CI_TRY(ci_detector_of(row, &d));
-    hit_list hits = {0};
-    double *scores = malloc((size_t)d.logits * sizeof *scores);
-    cinfer_status status = scores ? detect(row, &d, scores, &hits) : ci_no_memory();
+    ci_hits hits = {0};
+    cinfer_status status = ci_find_hits(row, &d, &hits);
     if (status == CINFER_OK)
         status = ci_describe_hits(row, &d, hits.at, hits.count, limit, findings);
-    free(scores);
     free(hits.at);
     return status;
 }

@@ -105,19 +105,23 @@ static ci_blend unsplit(ci_blend fine, int split, int cells) {
     return blend;
 }
 
-cinfer_status ci_blends_of(const ci_placement *placement, const ci_grid *grid, ci_enlarge enlarge, const int size[2],
-                           ci_pool *pool, const ci_blend *blends[2]) {
+void ci_blends_write(const ci_placement *placement, const ci_grid *grid, ci_enlarge enlarge, const int size[2],
+                     ci_blend *blends) {
     const int split = enlarge == CI_ENLARGE_IN_STEPS ? split_of(placement, grid) : 1;
     enlarge = enlarge == CI_ENLARGE_IN_STEPS ? CI_ENLARGE_BILINEAR : enlarge;
-    for (int axis = 0; axis < 2; axis++) {
-        ci_blend *made = ci_pool_alloc(pool, (size_t)size[axis], sizeof *made);
-        if (!made)
-            return ci_no_memory();
+    for (int axis = 0; axis < 2; axis++)
         for (int i = 0; i < size[axis]; i++) {
-            made[i] = blend_of(&placement->axes[axis], grid->size[axis] * split, enlarge, size[axis], i);
-            made[i] = split > 1 ? unsplit(made[i], split, grid->size[axis]) : made[i];
+            const ci_blend blend = blend_of(&placement->axes[axis], grid->size[axis] * split, enlarge, size[axis], i);
+            *blends++ = split > 1 ? unsplit(blend, split, grid->size[axis]) : blend;
         }
-        blends[axis] = made;
-    }
+}
+
+cinfer_status ci_blends_of(const ci_placement *placement, const ci_grid *grid, ci_enlarge enlarge, const int size[2],
+                           ci_pool *pool, const ci_blend *blends[2]) {
+    ci_blend *made = ci_pool_alloc(pool, (size_t)size[0] + (size_t)size[1], sizeof *made);
+    if (!made)
+        return ci_no_memory();
+    ci_blends_write(placement, grid, enlarge, size, made);
+    blends[0] = made, blends[1] = made + size[0];
     return CINFER_OK;
 }

@@ -29,6 +29,9 @@ typedef struct {
 /* Those of each row, and of each column, of the image at `size`. As in PyTorch's `interpolate`. */
 cinfer_status ci_blends_of(const ci_placement *placement, const ci_grid *grid, ci_enlarge enlarge, const int size[2],
                            ci_pool *pool, const ci_blend *blends[2]);
+/* The same, with the columns' right after the rows'. */
+void ci_blends_write(const ci_placement *placement, const ci_grid *grid, ci_enlarge enlarge, const int size[2],
+                     ci_blend *blends);
 
 /* How a segmenter's values become a class. */
 typedef struct {

@@ -25,6 +25,13 @@ static double in_image(const ci_fit *fit, double at) { return (at + fit->offset)
 
 static float clipped(const ci_fit *fit, double at) { return (float)fmin(fmax(at, 0), fit->source); }
 
+static void place_box(const ci_placement *placement, const ci_hit *hit, float box[4]) {
+    for (int i = 0; i < 4; i++) {
+        const ci_fit *fit = &placement->axes[1 - i % 2];
+        box[i] = clipped(fit, in_image(fit, hit->box[i]));
+    }
+}
+
 /* A recipe that stretches the image turns the box's sides, but rounding to whole pixels is no reason to. */
 static cinfer_status place_oriented(const describer *d, const float given[5], cinfer_finding *finding) {
     const ci_fit *y = &d->row->placement->axes[0], *x = &d->row->placement->axes[1];
@@ -66,21 +73,28 @@ static cinfer_status place_keypoints(const describer *d, int candidate, cinfer_f
 
 /* ---------------------------------------------------------------- masks */
 
-typedef struct {
-    int first, end;
-} span;
+static ci_cutout cutout_of(const float box[4]) {
+    return (ci_cutout){{(int)ceilf(box[1]), (int)ceilf(fmaxf(box[1], box[3]))},
+                       {(int)ceilf(box[0]), (int)ceilf(fmaxf(box[0], box[2]))}};
+}
+
+ci_cutout ci_cutout_of(const ci_placement *placement, const ci_hit *hit) {
+    float box[4];
+    place_box(placement, hit, box);
+    return cutout_of(box);
+}
 
 /* The cells that those pixels read. */
-static span cells_of(const ci_blend *blends, span pixels) {
-    span cells = {INT32_MAX, 0};
+static ci_span cells_of(const ci_blend *blends, ci_span pixels) {
+    ci_span cells = {INT32_MAX, 0};
     for (const ci_blend *blend = blends + pixels.first; blend < blends + pixels.end; blend++)
         if (blend->count)
-            cells = (span){(int)ci_min(cells.first, blend->cells[0]),
-                           (int)ci_max(cells.end, blend->cells[blend->count - 1] + 1)};
+            cells = (ci_span){(int)ci_min(cells.first, blend->cells[0]),
+                              (int)ci_max(cells.end, blend->cells[blend->count - 1] + 1)};
     return cells;
 }
 
-static void mix_prototypes(const describer *d, int candidate, span rows, span columns) {
+static void mix_prototypes(const describer *d, int candidate, ci_span rows, ci_span columns) {
     const ci_grid *prototypes = &d->detector->prototypes;
     for (int y = rows.first; y < rows.end; y++) {
         float *line = d->logits + y * prototypes->step[0];
@@ -95,11 +109,10 @@ static void mix_prototypes(const describer *d, int candidate, span rows, span co
     }
 }
 
-/* The pixels of the box where the mixed prototypes, once enlarged, are above 0. It stays NULL if there are none. */
-static cinfer_status make_mask(describer *d, int candidate, cinfer_finding *finding) {
-    const float *box = finding->box;
-    const span rows = {(int)ceilf(box[1]), (int)ceilf(box[3])}, columns = {(int)ceilf(box[0]), (int)ceilf(box[2])};
-    const span cell_rows = cells_of(d->blends[0], rows);
+/* The pixels of the cutout where the mixed prototypes, once enlarged, are above 0. */
+static cinfer_status trace_mask(describer *d, int candidate, ci_cutout cutout) {
+    const ci_span rows = cutout.rows, columns = cutout.columns;
+    const ci_span cell_rows = cells_of(d->blends[0], rows);
     mix_prototypes(d, candidate, cell_rows, cells_of(d->blends[1], columns));
     ci_grid logits = d->detector->prototypes;
     logits.values = d->logits;
@@ -114,6 +127,21 @@ static cinfer_status make_mask(describer *d, int candidate, cinfer_finding *find
                 CI_TRY(ci_runs_add(&d->runs, column + since, column + y));
             since = y + 1;
         }
+    }
+    return CINFER_OK;
+}
+
+/* Those that a GPU has traced, or NULL. */
+static const ci_sifted *sifted_masks(const ci_row *row) { return row->sifted ? row->sifted->masks : NULL; }
+
+/* It stays NULL if it has no pixels. */
+static cinfer_status make_mask(describer *d, int candidate, cinfer_finding *finding) {
+    const ci_sifted *masks = sifted_masks(d->row);
+    if (!masks)
+        CI_TRY(trace_mask(d, candidate, cutout_of(finding->box)));
+    for (int i = 0; masks && i < masks[candidate].count; i += 2) {
+        const int32_t *edges = masks[candidate].words;
+        CI_TRY(ci_runs_add(&d->runs, edges[i], edges[i + 1]));
     }
     finding->pixels = d->runs.pixels;
     return finding->pixels ? ci_runs_finish(&d->runs, d->row->placement, &d->findings->pool, &finding->mask)
@@ -145,10 +173,7 @@ static cinfer_status describe(describer *d, const ci_hit *hit) {
         if (!isfinite(ci_field_at(&d->detector->extras, hit->candidate, i)))
             return ci_fail(CINFER_ERROR_OVERFLOW, "its masks or keypoints are not finite");
     cinfer_finding finding = {hit->index, .score = hit->score};
-    for (int i = 0; i < 4; i++) {
-        const ci_fit *fit = &d->row->placement->axes[1 - i % 2];
-        finding.box[i] = clipped(fit, in_image(fit, hit->box[i]));
-    }
+    place_box(d->row->placement, hit, finding.box);
     if (rules->angle)
         CI_TRY(place_oriented(d, hit->box, &finding));
     if (rules->keypoints)
@@ -161,7 +186,7 @@ static cinfer_status describe(describer *d, const ci_hit *hit) {
 cinfer_status ci_describe_hits(const ci_row *row, const ci_detector *detector, const ci_hit *hits, int count, int limit,
                                ci_findings *findings) {
     describer d = {row, detector, findings};
-    cinfer_status status = count && detector->rules.masks ? prepare_masks(&d) : CINFER_OK;
+    cinfer_status status = count && detector->rules.masks && !sifted_masks(row) ? prepare_masks(&d) : CINFER_OK;
     for (int i = 0; status == CINFER_OK && i < count && (!limit || findings->count < limit); i++)
         status = describe(&d, &hits[i]);
     free(d.runs.at);

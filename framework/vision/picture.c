@@ -117,6 +117,9 @@ cinfer_status cinfer_results_picture(const cinfer_results *results, int output, 
             (cinfer_tensor){picture->data, CINFER_INT32, .rank = 3, .shape = {fits[0].source, fits[1].source, 1}};
         return picture->data ? cinfer_results_mask(results, output, row, picture->data) : CINFER_OK;
     }
+    if (!found.values)
+        return ci_fail(CINFER_ERROR_ARGUMENT, "output %d has stayed on the GPU, as only findings were asked for",
+                       output);
     ci_pool pool = {0};
     const cinfer_status status = make_picture(&found, &pool, picture);
     ci_pool_free(&pool);

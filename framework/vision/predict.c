@@ -1,6 +1,5 @@
 /* Running a batch into results. */
 #include "device/gpu.h"
-#include "vision/preprocess.h"
 #include "vision/sift.h"
 
 #include <stdlib.h>
@@ -28,32 +27,35 @@ static int64_t count_of(const cinfer_tensor *tensor) {
     return count;
 }
 
-/* Where a run on a GPU leaves its first output, before any copy to the host. The plan must be the latest used. */
-static void *staged_output(const cinfer_net *net) {
+/* Where a run on a GPU leaves an output, before any copy to the host. The plan must be the latest used. */
+static void *staged_output(const cinfer_net *net, int output) {
     const ci_plan *plan = net->plans[0].plan;
-    return (char *)net->staging.data + ci_staging_offset(plan, plan->input_count);
+    return (char *)net->staging.data + ci_staging_offset(plan, plan->input_count + output);
 }
 
-/* With `findings_only`, a first output that is worth sifting stays on the GPU. */
-static cinfer_status prepare(cinfer_net *net, const cinfer_tensor *inputs, int input_count, bool findings_only,
-                             cinfer_results *results) {
+/* Makes the plan, and gives the outputs their types and shapes. */
+static cinfer_status plan_for(cinfer_net *net, const cinfer_tensor *inputs, int input_count, cinfer_results *results) {
     results->output_count = net->output_count;
     results->tensors = ci_pool_alloc(&results->pool, 2 * (size_t)net->output_count, sizeof *results->tensors);
     results->outputs = ci_pool_alloc(&results->pool, (size_t)net->output_count, sizeof(const ci_output *));
     if (!results->tensors || !results->outputs)
         return ci_no_memory();
     results->own = results->tensors + net->output_count;
-    for (int i = 0; i < net->output_count; i++)
+    for (int i = 0; i < net->output_count; i++) {
         results->own[i].dtype = CINFER_OWN_DTYPE;
-    CI_TRY(cinfer_net_prepare(net, inputs, input_count, results->own, net->output_count));
+        results->outputs[i] = output_of(net, i);
+    }
+    return cinfer_net_prepare(net, inputs, input_count, results->own, net->output_count);
+}
+
+/* With `findings_only`, outputs that are worth sifting stay on the GPU. */
+static cinfer_status place_outputs(cinfer_net *net, bool findings_only, cinfer_results *results) {
     for (int i = 0; i < net->output_count; i++) {
         cinfer_tensor *own = &results->own[i], *floats = &results->tensors[i];
-        results->outputs[i] = output_of(net, i);
-        const bool stays = findings_only && !i && net->context.device.index >= 0 && own->dtype == CINFER_FLOAT32 &&
-                           ci_may_sift(results->outputs[i]);
+        const bool stays = findings_only && net->context.device.index >= 0 && ci_may_sift(results, i);
         const size_t element_bytes = ci_dtype_size(ci_dtype_from_user(own->dtype));
         own->memory = stays ? CINFER_DEVICE : CINFER_HOST;
-        own->data = stays ? staged_output(net) : ci_pool_alloc(&results->pool, (size_t)count_of(own), element_bytes);
+        own->data = stays ? staged_output(net, i) : ci_pool_alloc(&results->pool, (size_t)count_of(own), element_bytes);
         *floats = *own;
         floats->dtype = CINFER_FLOAT32;
         if (own->dtype != CINFER_FLOAT32)
@@ -64,8 +66,9 @@ static cinfer_status prepare(cinfer_net *net, const cinfer_tensor *inputs, int i
     return CINFER_OK;
 }
 
-static cinfer_status run(cinfer_net *net, const cinfer_tensor *inputs, int input_count, const cinfer_results *results) {
-    CI_TRY(cinfer_net_run(net, inputs, input_count, results->own, results->output_count));
+static cinfer_status run(cinfer_net *net, const cinfer_tensor *inputs, int input_count, const cinfer_results *results,
+                         ci_work follow, void *argument) {
+    CI_TRY(ci_net_run_before(net, inputs, input_count, results->own, results->output_count, follow, argument));
     for (int i = 0; i < results->output_count; i++) {
         const cinfer_tensor *own = &results->own[i];
         if (own->dtype != CINFER_FLOAT32)
@@ -76,32 +79,86 @@ static cinfer_status run(cinfer_net *net, const cinfer_tensor *inputs, int input
 
 #ifdef CI_WITH_CUDA
 /* What can't be sifted comes back whole. */
-static cinfer_status bring_back(cinfer_net *net, cinfer_results *results) {
-    CI_TRY(ci_sift(net, results));
-    cinfer_tensor *first = &results->own[0];
-    const void *on_gpu = first->data;
-    const size_t count = (size_t)count_of(first);
-    first->memory = CINFER_HOST;
-    first->data = results->sifted ? NULL : ci_pool_alloc(&results->pool, count, sizeof(float));
-    results->tensors[0] = *first;
-    if (results->sifted)
+static cinfer_status bring_back(cinfer_net *net, cinfer_results *results, int output, bool is_sifted) {
+    cinfer_tensor *own = &results->own[output];
+    const void *on_gpu = own->data;
+    const size_t count = (size_t)count_of(own);
+    own->memory = CINFER_HOST;
+    own->data = is_sifted ? NULL : ci_pool_alloc(&results->pool, count, sizeof(float));
+    results->tensors[output] = *own;
+    if (is_sifted)
         return CINFER_OK;
-    if (!first->data)
+    if (!own->data)
         return ci_no_memory();
-    CI_TRY(ci_gpu_copy(first->data, on_gpu, count * sizeof(float), net->own_stream));
+    CI_TRY(ci_gpu_copy(own->data, on_gpu, count * sizeof(float), net->own_stream));
     return ci_gpu_wait(net->own_stream);
+}
+
+static cinfer_status run_and_sift(cinfer_net *net, const cinfer_tensor *input, cinfer_results *results) {
+    ci_sifter sifter = {net, results};
+    CI_TRY(run(net, input, 1, results, ci_sift_start, &sifter));
+    CI_TRY(ci_sift_finish(&sifter));
+    CI_TRY(bring_back(net, results, 0, results->sifted));
+    if (results->output_count < 2 || results->own[1].memory == CINFER_HOST)
+        return CINFER_OK;
+    CI_TRY(ci_sift_objects(&sifter));
+    return bring_back(net, results, 1, results->sifted && results->sifted->masks);
 }
 #endif
 
-static cinfer_status run_batch(cinfer_net *net, ci_image_batch *batch, cinfer_tensor *input, cinfer_results *results) {
+/* ---------------------------------------------------------------- images */
+
+static bool may_take_halves(const cinfer_net *net) {
+    const float most = 65504;
+    const ci_input *input = &net->model->inputs[0];
+    const ci_precision precision = net->options->precision ? net->options->precision : net->model->precision;
+    bool fits =
+        net->context.device.index >= 0 && (precision == CI_FP16 || precision >= CI_INT8) && !ci_is_whole(input->dtype);
+    for (int c = 0; fits && c < input->recipe->channels; c++)
+        fits = fabsf(input->recipe->levels[c][0]) <= most && fabsf(input->recipe->levels[c][255]) <= most &&
+               fabsf(input->recipe->padding[c]) <= most;
+    return fits;
+}
+
+static bool reads_only_halves(const ci_node *port) {
+    for (int i = 0; i < port->reader_count; i++)
+        if (port->readers[i]->type != ci_adapter_layer || port->readers[i]->tensor.dtype != CI_F16)
+            return false;
+    return true;
+}
+
+/* The recipe writes halves for a net that would round its input to them anyway. Only a plan can tell for sure. */
+static cinfer_status plan_for_images(cinfer_net *net, cinfer_tensor *input, cinfer_results *results) {
+    ci_image_buffers *buffers;
+    CI_TRY(ci_image_buffers_of(net, &buffers));
+    if (!buffers->needs_floats && may_take_halves(net)) {
+        input->dtype = CINFER_FLOAT16;
+        CI_TRY(plan_for(net, input, 1, results));
+        buffers->needs_floats = !reads_only_halves(net->plans[0].plan->inputs[0]);
+        if (!buffers->needs_floats)
+            return CINFER_OK;
+    }
+    input->dtype = CINFER_FLOAT32;
+    return plan_for(net, input, 1, results);
+}
+
+static cinfer_status run_batch(cinfer_net *net, ci_image_batch *batch, bool findings_only, cinfer_results *results) {
+    cinfer_tensor input = {.memory = net->context.device.index < 0 ? CINFER_HOST : CINFER_DEVICE, .rank = 4};
+    memcpy(input.shape, batch->tensor.shape.dims, sizeof input.shape);
+    CI_TRY(plan_for_images(net, &input, results));
+    CI_TRY(place_outputs(net, findings_only, results));
+
+    /* On a GPU the recipe writes where the plan's graph reads already. */
+    batch->tensor.dtype = ci_dtype_from_user(input.dtype);
+    batch->tensor.data = input.memory == CINFER_DEVICE ? net->staging.data : NULL;
+    ci_tensor_pack(&batch->tensor, ci_order_row_major(4), 1);
     CI_TRY(ci_preprocess(net, batch));
-    input->data = batch->tensor.data;
-    CI_TRY(run(net, input, 1, results));
+    input.data = batch->tensor.data;
 #ifdef CI_WITH_CUDA
     if (results->own[0].memory == CINFER_DEVICE)
-        return bring_back(net, results);
+        return run_and_sift(net, &input, results);
 #endif
-    return CINFER_OK;
+    return run(net, &input, 1, results, NULL, NULL);
 }
 
 static cinfer_status run_images(cinfer_net *net, cinfer_image *const *images, int count, bool findings_only,
@@ -110,14 +167,9 @@ static cinfer_status run_images(cinfer_net *net, cinfer_image *const *images, in
     CI_TRY(ci_image_batch_of(net->model, images, count, &results->pool, &batch));
     results->row_count = count;
     results->placements = batch.placements;
-    cinfer_tensor input = {.memory = net->context.device.index < 0 ? CINFER_HOST : CINFER_DEVICE, .rank = 4};
-    memcpy(input.shape, batch.tensor.shape.dims, sizeof input.shape);
-    CI_TRY(prepare(net, &input, 1, findings_only, results));
-
-    ci_tensor_pack(&batch.tensor, ci_order_row_major(4), 1);
     int previous;
     CI_TRY(ci_net_enter(net, &previous));
-    const cinfer_status status = run_batch(net, &batch, &input, results);
+    const cinfer_status status = run_batch(net, &batch, findings_only, results);
     if (status != CINFER_OK && net->own_stream)
         ci_gpu_wait(net->own_stream); /* the images may still be read */
     ci_net_leave(net, previous);
@@ -147,8 +199,11 @@ static cinfer_status run_filled(cinfer_net *net, cinfer_image *const *images, in
     return CINFER_OK;
 }
 
+/* ---------------------------------------------------------------- tensors, and the calls */
+
 static cinfer_status run_tensors(cinfer_net *net, const cinfer_tensor *inputs, int count, cinfer_results *results) {
-    CI_TRY(prepare(net, inputs, count, false, results));
+    CI_TRY(plan_for(net, inputs, count, results));
+    CI_TRY(place_outputs(net, false, results));
     const cinfer_tensor *first = &inputs[0];
     results->row_count = first->rank ? (int)ci_min(first->shape[0], INT32_MAX) : 1;
     ci_placement *placements = ci_pool_alloc(&results->pool, (size_t)results->row_count, sizeof *placements);
@@ -162,7 +217,7 @@ static cinfer_status run_tensors(cinfer_net *net, const cinfer_tensor *inputs, i
             placements[row].axes[axis] = (ci_fit){size, size, 0, size};
         }
     results->placements = placements;
-    return run(net, inputs, count, results);
+    return run(net, inputs, count, results, NULL, NULL);
 }
 
 static cinfer_status start(const cinfer_net *net, cinfer_results **results) {

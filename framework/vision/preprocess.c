@@ -85,12 +85,26 @@ cinfer_status ci_image_batch_of(const cinfer_model *model, cinfer_image *const *
 static void release_buffers(void *state) {
     ci_image_buffers *buffers = state;
     ci_buffer_free(buffers->device, &buffers->input);
-    ci_buffer_free(buffers->device, &buffers->sifted);
-    ci_buffer_free(buffers->device, &buffers->staged);
-    if (buffers->pinned.data)
-        ci_gpu_free_pinned(buffers->pinned.data);
+    ci_mirror_free(buffers->device, &buffers->staged);
+    ci_mirror_free(buffers->device, &buffers->tables.memory);
     ci_gpu_mark_free(buffers->mark);
+    ci_mirror_free(buffers->device, &buffers->sifting);
+    ci_buffer_free(buffers->device, &buffers->far);
+    ci_pinned_free(&buffers->near);
+    ci_buffer_free(buffers->device, &buffers->cell_classes);
     free(buffers);
+}
+
+cinfer_status ci_image_buffers_of(cinfer_net *net, ci_image_buffers **buffers) {
+    ci_context *context = &net->context;
+    if ((*buffers = context->slots[CI_SLOT_IMAGES].state))
+        return CINFER_OK;
+    if (!(*buffers = calloc(1, sizeof **buffers)))
+        return ci_no_memory();
+    (*buffers)->device = &context->device;
+    context->slots[CI_SLOT_IMAGES].state = *buffers;
+    context->slots[CI_SLOT_IMAGES].release = release_buffers;
+    return CINFER_OK;
 }
 
 static size_t bytes_of(const ci_tensor *tensor) {
@@ -102,26 +116,26 @@ static cinfer_status check_reach(const ci_device *device, const cinfer_image *im
         return CINFER_OK;
     if (device->index < 0)
         return ci_fail(CINFER_ERROR_ARGUMENT, "the frame is on a GPU, but the net is on the CPU");
-    for (int c = 0; c < image->channels; c++)
-        if (!ci_gpu_reaches(device, image->frame.first[c]) ||
-            !ci_gpu_reaches(device, ci_frame_sample(&image->frame, c, image->height - 1, image->width - 1)))
+    /* Each question costs a call to the driver, so channels that share a plane are asked about together. */
+    const ci_frame *frame = &image->frame;
+    for (int c = 0, end; c < image->channels; c = end) {
+        end = frame->steps[c] == 1 ? c + 1 : image->channels;
+        const bool backwards = frame->first[end - 1] < frame->first[c];
+        if (!ci_gpu_reaches(device, frame->first[backwards ? end - 1 : c]) ||
+            !ci_gpu_reaches(device,
+                            ci_frame_sample(frame, backwards ? c : end - 1, image->height - 1, image->width - 1)))
             return ci_fail(CINFER_ERROR_ARGUMENT, "the frame is not in memory that cuda:%d can read", device->index);
+    }
     return CINFER_OK;
 }
 
 cinfer_status ci_preprocess(cinfer_net *net, ci_image_batch *batch) {
     ci_context *context = &net->context;
     for (int64_t i = 0; i < batch->tensor.shape.dims[0]; i++)
-        CI_TRY(check_reach(&context->device, batch->images[i]));
-    ci_image_buffers *buffers = context->slots[CI_SLOT_IMAGES].state;
-    if (!buffers) {
-        buffers = calloc(1, sizeof *buffers);
-        if (!buffers)
-            return ci_no_memory();
-        buffers->device = &context->device;
-        context->slots[CI_SLOT_IMAGES].state = buffers;
-        context->slots[CI_SLOT_IMAGES].release = release_buffers;
-    }
+        if (!i || batch->images[i] != batch->images[i - 1])
+            CI_TRY(check_reach(&context->device, batch->images[i]));
+    ci_image_buffers *buffers;
+    CI_TRY(ci_image_buffers_of(net, &buffers));
     if (!batch->tensor.data) {
         CI_TRY(ci_buffer_reserve(buffers->device, &buffers->input, bytes_of(&batch->tensor)));
         batch->tensor.data = buffers->input.data;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/net.h"
-#include "vision/resample.h"
+#include "vision/tables.h"
 
 CI_C_BEGIN
 
@@ -26,22 +26,31 @@ cinfer_status ci_preprocess(cinfer_net *net, ci_image_batch *batch);
 typedef struct {
     const ci_device *device;
     ci_buffer input;
-    ci_buffer sifted; /* see sift.h */
-    ci_buffer staged; /* images on their way to the GPU, there */
-    ci_buffer pinned; /* and here */
-    void *mark;       /* set on the stream of a frame that is on the GPU */
+    ci_mirror staged; /* images on their way to the GPU */
+    ci_tables tables;
+    void *mark;        /* set on the stream of a frame that is on the GPU */
+    bool needs_floats; /* a plan has shown that halves would lose some of the input */
+
+    /* See sift.h. */
+    ci_mirror sifting;
+    ci_buffer far, near, cell_classes;
+    int longest_list;
 } ci_image_buffers;
+
+/* Makes them on first use. */
+cinfer_status ci_image_buffers_of(cinfer_net *net, ci_image_buffers **buffers);
 
 /* For these two the tensor is [images, channels, height, width]. */
 cinfer_status ci_preprocess_cpu(ci_context *context, const ci_image_batch *batch);
 cinfer_status ci_preprocess_gpu(ci_context *context, ci_image_buffers *buffers, const ci_image_batch *batch);
 
-/* The kernel's arguments. The offsets of each resampling count from `staged`. */
+/* The kernel's arguments. A resampling's offsets count bytes from its frame's first samples, unless that is YUV. */
 typedef struct {
     const ci_recipe *recipe;
     const ci_resampling *resamplings; /* one for each row of the tensor */
-    const void *staged;
+    const int32_t *entries;
     ci_tensor tensor;
+    bool antialiased; /* as the recipe says */
 } ci_preprocess_params;
 
 cinfer_status ci_preprocess_launch(ci_context *context, const ci_preprocess_params *params);

@@ -14,6 +14,18 @@ typedef struct {
     bool out_of_memory; /* set atomically */
 } work;
 
+/* The first pass at one position, on the source's `line`th line across the second pass. */
+static ci_pixel first_pass(const ci_resampling *resampling, const uint8_t *pixels, ci_taps taps, int line) {
+    const int64_t step = resampling->passes[0].step, next = resampling->channels == 3;
+    const int64_t start = resampling->origin + line * resampling->passes[1].step + taps.first * step;
+    ci_pixel sum = {{0, 0, 0}};
+    for (int t = 0; t < taps.count; t++) {
+        const uint8_t *at = pixels + start + t * step;
+        ci_accumulate(&sum, ci_source_pixel(resampling->to_gray, at[0], at[next], at[2 * next]), taps.weights[t]);
+    }
+    return ci_midway(resampling->rounds_midway, sum);
+}
+
 static void store_line(const work *w, int image, int position, const ci_pixel *sums, bool padding) {
     const ci_resampling *resampling = &w->resamplings[image];
     const ci_tensor *tensor = &w->batch->tensor;
@@ -57,7 +69,7 @@ static void make_band(void *argument, int64_t item, int thread) {
             ci_pixel *kept = sums + (size_t)(1 + line % second->taps) * size;
             if (held[line % second->taps] != line + 1) {
                 for (int i = 0; i < first->size; i++)
-                    kept[i] = ci_first_pass(&resampling, pixels, NULL, ci_taps_at(first, w->entries, i), line);
+                    kept[i] = first_pass(&resampling, pixels, ci_taps_at(first, w->entries, i), line);
                 held[line % second->taps] = line + 1;
             }
             const int32_t weight = taps.weights[t];
@@ -83,10 +95,14 @@ static cinfer_status preprocess(ci_context *context, const ci_image_batch *batch
     if (!w.entries)
         return ci_no_memory();
     entries = 0;
-    for (int i = 0; i < count; i++) {
-        ci_resampling_tabulate(&w.resamplings[i], batch->recipe, &batch->placements[i], w.entries, entries);
-        entries += ci_resampling_entries(&w.resamplings[i]);
-    }
+    for (int i = 0; i < count; i++)
+        for (int k = 0; k < 2; k++) {
+            ci_pass *pass = &w.resamplings[i].passes[k];
+            pass->table = entries;
+            ci_pass_tabulate(pass, batch->recipe, &batch->placements[i].axes[k ^ w.resamplings[i].first_axis],
+                             w.entries + entries);
+            entries += ci_pass_entries(pass);
+        }
 
     w.bands = (int)ci_ceil_div(ci_threads_count(context->threads), count);
     ci_parallel(context->threads, (int64_t)count * w.bands, make_band, &w);

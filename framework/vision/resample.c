@@ -125,6 +125,15 @@ static void opencv_taps(const ci_recipe *recipe, const ci_fit *fit, int i, int32
     }
 }
 
+/* Drops the taps at either end that weigh nothing. Shrinking by 3 without antialiasing leaves one. */
+static void trim(int32_t *row) {
+    int32_t *weights = row + 2;
+    while (row[1] > 1 && !weights[row[1] - 1])
+        row[1]--;
+    for (; row[1] > 1 && !weights[0]; row[0]++)
+        memmove(weights, weights + 1, (size_t)--row[1] * sizeof *weights);
+}
+
 /* Gives each position of the padding the taps of its mirror image. The pixel at the edge is repeated. */
 static void mirror(const ci_fit *fit, int taps, int32_t *table) {
     const int64_t length = taps + 2, period = 2 * (int64_t)fit->resized;
@@ -154,6 +163,7 @@ static void tabulate(const ci_recipe *recipe, const ci_fit *fit, int taps, int32
             walked += scale_of(fit);
         } else {
             (recipe->antialias ? pillow_taps : opencv_taps)(recipe, fit, i, row);
+            trim(row);
         }
     }
 }
@@ -194,21 +204,12 @@ ci_resampling ci_resampling_of(const ci_recipe *recipe, const cinfer_image *imag
     return resampling;
 }
 
-static int64_t entries_of(const ci_pass *pass) { return (int64_t)pass->size * (pass->taps + 2); }
-
 int64_t ci_resampling_entries(const ci_resampling *resampling) {
-    return entries_of(&resampling->passes[0]) + entries_of(&resampling->passes[1]);
+    return ci_pass_entries(&resampling->passes[0]) + ci_pass_entries(&resampling->passes[1]);
 }
 
-void ci_resampling_tabulate(ci_resampling *resampling, const ci_recipe *recipe, const ci_placement *placement,
-                            int32_t *entries, int64_t at) {
-    for (int i = 0; i < 2; i++) {
-        ci_pass *pass = &resampling->passes[i];
-        pass->table = at;
-        const ci_fit *fit = &placement->axes[i ^ resampling->first_axis];
-        tabulate(recipe, fit, pass->taps, entries + at);
-        if (recipe->pad_mode == CI_PAD_MIRROR)
-            mirror(fit, pass->taps, entries + at);
-        at += entries_of(pass);
-    }
+void ci_pass_tabulate(const ci_pass *pass, const ci_recipe *recipe, const ci_fit *fit, int32_t *table) {
+    tabulate(recipe, fit, pass->taps, table);
+    if (recipe->pad_mode == CI_PAD_MIRROR)
+        mirror(fit, pass->taps, table);
 }

@@ -36,17 +36,18 @@ typedef struct {
     bool to_gray;
     int channels; /* of the source */
     int64_t origin;
-    ci_frame frame; /* of an image on a GPU */
+    ci_frame frame; /* where a GPU reads it */
 } ci_resampling;
 
 /* Plans the passes, whose tables then need ci_resampling_entries entries. */
 ci_resampling ci_resampling_of(const ci_recipe *recipe, const cinfer_image *image, const ci_placement *placement);
 int64_t ci_resampling_entries(const ci_resampling *resampling);
-/* Writes the tables from entries[at] on. */
-void ci_resampling_tabulate(ci_resampling *resampling, const ci_recipe *recipe, const ci_placement *placement,
-                            int32_t *entries, int64_t at);
+/* Writes the table of one pass, whose axis is placed so. */
+void ci_pass_tabulate(const ci_pass *pass, const ci_recipe *recipe, const ci_fit *fit, int32_t *table);
 
 CI_C_END
+
+CI_INLINE int64_t ci_pass_entries(const ci_pass *pass) { return (int64_t)pass->size * (pass->taps + 2); }
 
 typedef struct {
     int32_t at[3];
@@ -73,39 +74,18 @@ CI_INLINE int32_t ci_to_level(int32_t sum) {
     return level < 0 ? 0 : level > 255 ? 255 : level;
 }
 
-CI_INLINE ci_pixel ci_source_pixel(const ci_resampling *resampling, const uint8_t *at) {
-    if (resampling->channels == 3 && !resampling->to_gray) {
-        const ci_pixel rgb = {{at[0], at[1], at[2]}};
-        return rgb;
-    }
-    /* ITU-R 601 luma, rounded as Pillow does. */
-    const int32_t y = resampling->to_gray ? (at[0] * 19595 + at[1] * 38470 + at[2] * 7471 + 0x8000) >> 16 : at[0];
-    const ci_pixel gray = {{y, y, y}};
-    return gray;
+/* Grey is ITU-R 601 luma, rounded as Pillow does. */
+CI_INLINE ci_pixel ci_source_pixel(bool to_gray, int32_t red, int32_t green, int32_t blue) {
+    if (to_gray)
+        red = green = blue = (red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16;
+    const ci_pixel pixel = {{red, green, blue}};
+    return pixel;
 }
 
-CI_INLINE ci_pixel ci_pixel_of_frame(const ci_resampling *resampling, const ci_frame *frame, uint64_t offset) {
-    uint8_t rgb[3];
-    ci_frame_pixel(frame, (int)(offset / CI_MAX_IMAGE_SIDE), (int)(offset % CI_MAX_IMAGE_SIDE), rgb);
-    return ci_source_pixel(resampling, rgb);
-}
-
-/* The first pass at one position, on the source's `line`th line across the second pass. It reads the frame, or if that
- * is NULL `pixels`. */
-CI_INLINE ci_pixel ci_first_pass(const ci_resampling *resampling, const uint8_t *pixels, const ci_frame *frame,
-                                 ci_taps taps, int line) {
-    const int64_t step = resampling->passes[0].step;
-    const int64_t start = resampling->origin + line * resampling->passes[1].step + taps.first * step;
-    ci_pixel sum = {{0, 0, 0}};
-    for (int t = 0; t < taps.count; t++) {
-        const int64_t at = start + t * step;
-        ci_accumulate(
-            &sum, frame ? ci_pixel_of_frame(resampling, frame, (uint64_t)at) : ci_source_pixel(resampling, pixels + at),
-            taps.weights[t]);
-    }
-    if (resampling->rounds_midway)
-        for (int c = 0; c < 3; c++)
-            sum.at[c] = ci_to_level(sum.at[c]);
+/* What the second pass reads, from the first one's sum. */
+CI_INLINE ci_pixel ci_midway(bool rounds, ci_pixel sum) {
+    for (int c = 0; rounds && c < 3; c++)
+        sum.at[c] = ci_to_level(sum.at[c]);
     return sum;
 }
 

@@ -57,13 +57,14 @@ cinfer_status ci_row_of(const cinfer_results *results, int output, int row, ci_r
     if (count > INT32_MAX / 2)
         return ci_fail(CINFER_ERROR_UNSUPPORTED, "output %d has more than 2^30 values for one image", output);
     const ci_sifted *sifted = results->sifted && !output ? &results->sifted[row] : NULL;
+    const float *values = tensor->data ? (const float *)tensor->data + row * count : NULL;
     *found = (ci_row){.results = results,
                       .output = results->outputs[output],
                       .index = output,
                       .row = row,
                       .shape = tensor->shape + 1,
                       .rank = tensor->rank - 1,
-                      .values = sifted ? sifted->words : (const float *)tensor->data + row * count,
+                      .values = sifted ? sifted->words : values,
                       .sifted = sifted,
                       .count = count,
                       .placement = &results->placements[row]};

@@ -20,9 +20,10 @@ void ci_findings_sort(ci_findings *findings);
 void ci_findings_free(ci_findings *findings);
 
 /* What a GPU has kept of one image's output: see sift.h. */
-typedef struct {
+typedef struct ci_sifted {
     const void *words;
     int count;
+    const struct ci_sifted *masks; /* of each candidate that stays, in place of the second output's data; or NULL */
 } ci_sifted;
 
 struct cinfer_results {
@@ -32,7 +33,7 @@ struct cinfer_results {
     cinfer_tensor *tensors, *own;   /* as floats, and in their own types */
     const ci_output **outputs;      /* NULL for a layer that is not among the model's outputs */
     const ci_placement *placements; /* one a row */
-    const ci_sifted *sifted;        /* likewise, in place of the first output's data; or NULL */
+    ci_sifted *sifted;              /* likewise, in place of the first output's data; or NULL */
 
     /* The latest list that was asked for. */
     ci_findings findings;
@@ -51,8 +52,8 @@ typedef struct {
     const ci_output *output;
     int index, row; /* of the output, and of the image */
     const int64_t *shape;
-    int rank; /* both without the batch */
-    const float *values;
+    int rank;            /* both without the batch */
+    const float *values; /* NULL for prototypes that stayed on the GPU */
     int64_t count;
     const ci_placement *placement;
     const ci_sifted *sifted; /* unless NULL, `values` are its words */
