@@ -127,18 +127,21 @@ static bool reads_only_halves(const ci_node *port) {
     return true;
 }
 
-/* The recipe writes halves for a net that would round its input to them anyway. Only a plan can tell for sure. */
+/* The recipe writes halves, channels last, for a net that would make those of its input anyway. Only a plan can tell
+ * for sure. */
 static cinfer_status plan_for_images(cinfer_net *net, cinfer_tensor *input, cinfer_results *results) {
     ci_image_buffers *buffers;
     CI_TRY(ci_image_buffers_of(net, &buffers));
     if (!buffers->needs_floats && may_take_halves(net)) {
         input->dtype = CINFER_FLOAT16;
+        input->layout = net->model->inputs[0].recipe->layout == CI_CHANNELS_FIRST ? CINFER_NHWC : CINFER_NCHW;
         CI_TRY(plan_for(net, input, 1, results));
         buffers->needs_floats = !reads_only_halves(net->plans[0].plan->inputs[0]);
         if (!buffers->needs_floats)
             return CINFER_OK;
     }
     input->dtype = CINFER_FLOAT32;
+    input->layout = CINFER_NCHW;
     return plan_for(net, input, 1, results);
 }
 
@@ -151,7 +154,7 @@ static cinfer_status run_batch(cinfer_net *net, ci_image_batch *batch, bool find
     /* On a GPU the recipe writes where the plan's graph reads already. */
     batch->tensor.dtype = ci_dtype_from_user(input.dtype);
     batch->tensor.data = input.memory == CINFER_DEVICE ? net->staging.data : NULL;
-    ci_tensor_pack(&batch->tensor, ci_order_row_major(4), 1);
+    ci_tensor_pack(&batch->tensor, input.layout == CINFER_NHWC ? ci_order_channels_last(4) : ci_order_row_major(4), 1);
     CI_TRY(ci_preprocess(net, batch));
     input.data = batch->tensor.data;
 #ifdef CI_WITH_CUDA
@@ -248,6 +251,11 @@ cinfer_status ci_predict(cinfer_net *net, cinfer_image *const *images, int count
 
 cinfer_status cinfer_net_predict(cinfer_net *net, cinfer_image *const *images, int count, cinfer_results **results) {
     return ci_predict(net, images, count, false, results);
+}
+
+cinfer_status cinfer_net_predict_findings(cinfer_net *net, cinfer_image *const *images, int count,
+                                          cinfer_results **results) {
+    return ci_predict(net, images, count, true, results);
 }
 
 cinfer_status cinfer_net_predict_tensors(cinfer_net *net, const cinfer_tensor *inputs, int input_count,

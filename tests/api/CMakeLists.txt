@@ -1,4 +1,4 @@
-# But for `frames`, these tests are users of the shared library.
+# But for `frames` and `sifting`, these tests are users of the shared library.
 # Each takes a device's name, and is skipped if there is no such device.
 add_library(api_support STATIC support.c)
 target_compile_definitions(api_support PUBLIC _GNU_SOURCE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/version1/")
@@ -46,11 +46,13 @@ if(CINFER_WITH_CUDA)
 endif()
 
 if(CINFER_WITH_CUDA OR CINFER_EMULATOR)
-  add_executable(api_frames frames.c support.c)
-  target_compile_definitions(api_frames PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/version1/")
-  target_link_libraries(api_frames PRIVATE cinfer_objects PkgConfig::CMOCKA)
-  add_test(NAME api_frames COMMAND api_frames cuda)
-  set_tests_properties(api_frames PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300 RUN_SERIAL ON)
+  foreach(name frames sifting)
+    add_executable(api_${name} ${name}.c support.c)
+    target_compile_definitions(api_${name} PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/version1/")
+    target_link_libraries(api_${name} PRIVATE cinfer_objects PkgConfig::CMOCKA)
+    add_test(NAME api_${name} COMMAND api_${name} cuda)
+    set_tests_properties(api_${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300 RUN_SERIAL ON)
+  endforeach()
 endif()
 
 find_program(LOCALEDEF localedef)

@@ -49,16 +49,16 @@ from cinfer._pipeline import Job
 
 class Probe(Job):
     def read(self, source, answer, problem):
-        print(int(not api.results_own_output(answer.results, 0).contents.data))
+        print(int(not api.results_own_output(answer.results, int(sys.argv[3])).contents.data))
 
-cinfer.load(sys.argv[1], "cuda", "fp32")._run_all(Probe(None, 0), sys.argv[2:], None, False)
+cinfer.load(sys.argv[1], "cuda", "fp32")._run_all(Probe(None, 0), sys.argv[2:3], None, False)
 """
 
 
-def is_sifted(model, photo, device):
+def is_sifted(model, photo, device, output=0):
     """Does the raw output stay behind? Another process asks, as the emulator is another library."""
     library = EMULATED_INFER.with_name("libcinfer.so") if device == "emulated" else os.environ["CINFER_LIBRARY"]
-    command = [sys.executable, "-c", PROBE, model, photo]
+    command = [sys.executable, "-c", PROBE, model, photo, str(output)]
     return json.loads(subprocess.check_output(command, env=os.environ | {"CINFER_LIBRARY": str(library)}))
 
 
@@ -111,6 +111,34 @@ def test_no_boxes_or_too_many(tmp_path, device, share, keys, sifted):
 def blobs(channels):
     planes = np.random.default_rng(0).normal(size=(channels, 3, 3)).astype(np.float32)
     return np.stack([Image.fromarray(plane).resize((80, 80), Image.BICUBIC) for plane in planes])
+
+
+def end_to_end(rows):
+    """Corners, one score and a class in place of a centre, a size and two scores."""
+    return np.hstack([rows[:, :2], rows[:, :2] + rows[:, 2:4], rows[:, 4:5], 0 * rows[:, 5:6], rows[:, 6:]])
+
+
+@pytest.mark.parametrize(
+    ("rows", "prototypes", "recipe", "keys"),
+    [
+        (candidates(2, 4), blobs(4)[:, ::8, ::8], LETTERBOX, {"head": "yolo"}),
+        (candidates(2, 4), blobs(4), {"resize": 50, "crop": SIDE}, {"head": "yolo", "multi_label": True}),
+        (candidates(2, 4, 0.4), blobs(4)[:, ::4, ::4], LETTERBOX, {"head": "yolo", "iou": 0.9}),  # over 512 objects
+        (end_to_end(candidates(2, 4)), blobs(4)[:, ::8, ::8], LETTERBOX, {"head": "end_to_end"}),
+    ],
+)
+def test_instance_masks(tmp_path, device, rows, prototypes, recipe, keys):
+    model = model_of(tmp_path, [rows, prototypes], recipe, task="detect", masks=True, **keys)
+    boxes = assert_as_on_the_cpu(tmp_path, model, device)[1]["boxes"]
+    assert len({str(box["mask"]) for box in boxes}) > 5 and is_sifted(model, tmp_path / "1.png", device, output=1)
+
+
+def test_a_fault_in_the_prototypes_is_not_sifted_away(tmp_path, device):
+    (prototypes := blobs(4))[-1, -1, -1] = np.inf
+    model = model_of(tmp_path, [candidates(2, 4).T, prototypes], LETTERBOX, task="detect", head="yolo", masks=True)
+    assert (
+        "masks are not finite" in infer(model, photos(tmp_path)[0], "--precision", "fp32", device=device, status=1).err
+    )
 
 
 @pytest.mark.parametrize(
