@@ -123,7 +123,6 @@ def end_to_end(rows):
     [
         (candidates(2, 4), blobs(4)[:, ::8, ::8], LETTERBOX, {"head": "yolo"}),
         (candidates(2, 4), blobs(4), {"resize": 50, "crop": SIDE}, {"head": "yolo", "multi_label": True}),
-        (candidates(2, 4, 0.4), blobs(4)[:, ::4, ::4], LETTERBOX, {"head": "yolo", "iou": 0.9}),  # over 512 objects
         (end_to_end(candidates(2, 4)), blobs(4)[:, ::8, ::8], LETTERBOX, {"head": "end_to_end"}),
     ],
 )
@@ -131,6 +130,14 @@ def test_instance_masks(tmp_path, device, rows, prototypes, recipe, keys):
     model = model_of(tmp_path, [rows, prototypes], recipe, task="detect", masks=True, **keys)
     boxes = assert_as_on_the_cpu(tmp_path, model, device)[1]["boxes"]
     assert len({str(box["mask"]) for box in boxes}) > 5 and is_sifted(model, tmp_path / "1.png", device, output=1)
+
+
+def test_more_objects_than_share_a_launch(tmp_path, device):
+    tensors = [candidates(2, 4, 0.4), blobs(4)[:, ::4, ::4]]
+    model = model_of(tmp_path, tensors, LETTERBOX, task="detect", head="yolo", masks=True, iou=0.9)
+    paths = photos(tmp_path)
+    got, want = (infer(model, *paths, "--json", "--precision", "fp32", "--batch", 7, device=d) for d in (device, "cpu"))
+    assert got.out == want.out and sum(len(line["boxes"]) for line in want.lines) > 512
 
 
 def test_a_fault_in_the_prototypes_is_not_sifted_away(tmp_path, device):

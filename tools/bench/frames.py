@@ -62,7 +62,7 @@ def nv12(photo: Image.Image) -> torch.Tensor:
 
 
 def tensor_of(images: list[Image.Image]) -> torch.Tensor:
-    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 255
+    return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2) / 255
 
 
 def export_detector(path: Path, name: str) -> None:
