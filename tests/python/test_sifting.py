@@ -135,8 +135,10 @@ def test_instance_masks(tmp_path, device, rows, prototypes, recipe, keys):
 def test_more_objects_than_share_a_launch(tmp_path, device):
     tensors = [candidates(2, 4, 0.4), blobs(4)[:, ::4, ::4]]
     model = model_of(tmp_path, tensors, LETTERBOX, task="detect", head="yolo", masks=True, iou=0.9)
-    paths = photos(tmp_path)
-    got, want = (infer(model, *paths, "--json", "--precision", "fp32", "--batch", 7, device=d) for d in (device, "cpu"))
+    paths = 2 * photos(tmp_path)
+    got, want = (
+        infer(model, *paths, "--json", "--precision", "fp32", "--batch", 14, device=d) for d in (device, "cpu")
+    )
     assert got.out == want.out and sum(len(line["boxes"]) for line in want.lines) > 512
 
 
