@@ -313,9 +313,17 @@ typedef enum cinfer_pipeline_setting {
     CINFER_PIPELINE_DEADLINE = 1, /* microseconds that a ready input waits for a fuller batch: 10000, or -1 for ever */
     CINFER_PIPELINE_DECODERS = 2, /* the most threads that decode; 0, the default, is one for each core */
     CINFER_PIPELINE_MEMORY = 3,   /* bytes of inputs in flight: 1 GiB. One that needs more goes through alone */
-    CINFER_PIPELINE_KEEP_INPUT = 4,   /* 1: answers have the pre-processed input */
-    CINFER_PIPELINE_FINDINGS_ONLY = 5 /* 1: if the first output has findings, its raw `data` may be NULL */
+    CINFER_PIPELINE_KEEP_INPUT = 4,    /* 1: answers have the pre-processed input */
+    CINFER_PIPELINE_FINDINGS_ONLY = 5, /* 1: if the first output has findings, its raw `data` may be NULL */
+    CINFER_PIPELINE_JPEG_DECODER = 6   /* a cinfer_jpeg_decoder */
 } cinfer_pipeline_setting;
+
+/* Each gives the same pixels for a sound file. A JPEG that the GPU's hardware can't decode exactly goes to the CPU. */
+typedef enum cinfer_jpeg_decoder {
+    CINFER_JPEG_AUTO = 0, /* the CPU, and in a long job the GPU too, if it can */
+    CINFER_JPEG_CPU = 1,
+    CINFER_JPEG_GPU = 2 /* from the first file on. Without nvJPEG or the hardware, that is a fatal error */
+} cinfer_jpeg_decoder;
 
 /* Only the library makes these, so later releases may add members at the end. */
 typedef struct cinfer_answer {
@@ -327,6 +335,7 @@ typedef struct cinfer_answer {
     int row, row_count;         /* the input's place there, and the batch's size */
     const cinfer_image *image;  /* for cinfer_results_draw; NULL for a tensor */
     const cinfer_tensor *input; /* the batch's, if it is kept */
+    int decoded_on_gpu;
 } cinfer_answer;
 
 /* The model has one input. Decoding starts with the first submission, and running with the first net. */

@@ -37,7 +37,7 @@ static void reserve(void *user, size_t own_bytes) {
 static cinfer_status load_image(ci_item *item) {
     enum { PER_THREAD_STREAM = 2 };
     const ci_submission *source = item->source;
-    const ci_budget budget = {reserve, item};
+    const ci_budget budget = {reserve, ci_defer_jpeg, item};
     if (source->kind == CI_FROM_FILE)
         return ci_image_load(source->data, &budget, &item->image);
     if (source->kind == CI_FROM_BYTES)
@@ -85,6 +85,10 @@ static cinfer_status load_tensor(ci_item *item) {
     return problem ? ci_fail(CINFER_ERROR_FILE, "%s", problem) : CINFER_OK;
 }
 
+static size_t held_bytes(const cinfer_image *image) {
+    return !image ? 0 : image->jpeg.file.size ? image->jpeg.file.size : ci_image_bytes(image);
+}
+
 /* Gives the item its form and its image or elements, or an error. */
 static void load(ci_item *item) {
     const cinfer_model *model = item->pipeline->model;
@@ -94,7 +98,7 @@ static void load(ci_item *item) {
         status = load_tensor(item);
     } else {
         status = load_image(item);
-        reserve(item, item->image ? ci_image_bytes(item->image) : 0);
+        reserve(item, held_bytes(item->image));
         item->form = (ci_form){true, {.rank = 4}};
         if (status == CINFER_OK) {
             status = cinfer_model_image_shape(model, item->image, item->form.shape.dims);
@@ -118,7 +122,8 @@ void ci_wake_a_decoder(cinfer_pipeline *p) {
         return;
     if (p->idle_decoders)
         pthread_cond_signal(&p->may_decode);
-    else if (p->decoders < ci_pipeline_most_decoders(p) && ci_pipeline_start(p, ci_decoder, NULL, 0) == CINFER_OK)
+    else if (p->decoders < ci_pipeline_most_decoders(p) &&
+             ci_pipeline_start(p, ci_decoder, (ci_worker){0}) == CINFER_OK)
         p->decoders++, p->idle_decoders++;
 }
 
@@ -152,6 +157,7 @@ void *ci_decoder(void *worker) {
         load(item);
         pthread_mutex_lock(&p->lock);
         p->idle_decoders++;
+        p->relieving -= item->relieves_gpu;
         item->state = CI_READY;
         item->ready_at = ci_pipeline_now();
         ci_wake_a_lane(p);

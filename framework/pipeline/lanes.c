@@ -1,5 +1,6 @@
 /* The threads that gather ready items into batches: when a batch leaves, and at what size. */
 #include "pipeline/pipeline.h"
+#include "vision/jpeg_engines.h"
 
 #include <stdlib.h>
 
@@ -60,18 +61,26 @@ void ci_fit_window(cinfer_pipeline *p, int batch_size) {
     }
 }
 
+/* A GPU's lanes share the budget for the pixels that they decode there. */
+static bool is_full(const cinfer_pipeline *p, const ci_run *run) {
+    return run->count == p->batch_size || run->jpegs == CI_MOST_JPEGS ||
+           run->gpu_bytes > (size_t)p->settings[CINFER_PIPELINE_MEMORY] / CI_LANES_PER_GPU;
+}
+
 /* Extends the run at the front over the items that have become ready. Returns whether more could join it. */
 static bool extend_front(cinfer_pipeline *p) {
     ci_run *run = &p->front;
     for (; run->end && run->end->state == CI_READY; run->end = run->end->next) {
         if (run->end->answer.status != CINFER_OK)
             continue;
-        if (run->count == p->batch_size || (run->first && !ci_same_form(&run->first->form, &run->end->form)))
+        if (is_full(p, run) || (run->first && !ci_same_form(&run->first->form, &run->end->form)))
             return false;
         run->first = run->first ? run->first : run->end;
         run->count++;
+        if (ci_is_deferred(run->end))
+            run->jpegs++, run->gpu_bytes += ci_jpeg_gpu_bytes(run->end->image);
     }
-    if (!run->first || run->count == p->batch_size)
+    if (!run->first || is_full(p, run))
         return false;
     /* Once older items are taken there is room for more, in the window and in memory. */
     const bool room_will_come = p->items != p->unbatched;
@@ -131,11 +140,12 @@ static int take_front(cinfer_pipeline *p, ci_item **items, int most) {
 /* They start after a first batch, which packs the weights and does any tuning, and only if work is left. */
 static void start_helpers(cinfer_pipeline *p, ci_worker *lane) {
     for (; lane->helpers > 0 && (p->queue || p->unbatched) && !p->stopping; lane->helpers--) {
-        cinfer_net *clone;
+        cinfer_net *clone = NULL;
         pthread_mutex_unlock(&p->lock);
         const cinfer_status status = cinfer_net_clone(lane->net, &clone);
         pthread_mutex_lock(&p->lock);
-        if (status == CINFER_OK && (p->stopping || ci_pipeline_start(p, ci_lane, clone, 0) != CINFER_OK))
+        const ci_worker helper = {.hardware = lane->hardware, .seat = lane->helpers, .net = clone};
+        if (status == CINFER_OK && (p->stopping || ci_pipeline_start(p, ci_lane, helper) != CINFER_OK))
             cinfer_net_free(clone);
     }
 }
@@ -151,7 +161,7 @@ static void run_front(cinfer_pipeline *p, ci_worker *lane) {
     if (count) {
         pthread_cond_signal(&p->may_take);
         pthread_mutex_unlock(&p->lock);
-        ci_run_items(lane->net, items, count, rules);
+        ci_decode_and_run(lane, items, count, rules);
         pthread_mutex_lock(&p->lock);
     }
     for (int i = 0; i < count; i++)

@@ -3,6 +3,7 @@
 
 #include "core/threads.h"
 #include "runtime/net.h"
+#include "vision/jpeg_engines.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -10,8 +11,6 @@
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
-
-enum { LANES_PER_GPU = 3 };
 
 /* ---------------------------------------------------------------- threads */
 
@@ -33,11 +32,13 @@ bool ci_pipeline_wait(cinfer_pipeline *p, pthread_cond_t *condition, int64_t unt
 }
 
 /* Workers block all signals, which belong to the host program's own threads. */
-cinfer_status ci_pipeline_start(cinfer_pipeline *p, void *(*body)(void *worker), cinfer_net *net, int helpers) {
+cinfer_status ci_pipeline_start(cinfer_pipeline *p, void *(*body)(void *worker), ci_worker model) {
     ci_worker *worker = malloc(sizeof *worker);
     if (!worker)
         return ci_no_memory();
-    *worker = (ci_worker){p->workers, p, .net = net, .helpers = helpers};
+    *worker = model;
+    worker->next = p->workers;
+    worker->pipeline = p;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -66,7 +67,7 @@ static cinfer_status leave(cinfer_pipeline *p, cinfer_status status) {
 }
 
 #define CONDITIONS(p)                                                                                                  \
-    { &(p)->may_decode, &(p)->has_memory, &(p)->may_run, &(p)->may_take, &(p)->has_room }
+    { &(p)->may_decode, &(p)->has_memory, &(p)->may_run, &(p)->may_take, &(p)->has_room, &(p)->opened }
 
 static void wake_all(cinfer_pipeline *p) {
     pthread_cond_t *conditions[] = CONDITIONS(p);
@@ -92,7 +93,7 @@ static cinfer_status start(cinfer_pipeline *p) {
     CI_TRY(enter(p));
     ci_fit_window(p, 1);
     p->decoders = p->idle_decoders = 1; /* the others start when there is work for them */
-    return leave(p, ci_pipeline_start(p, ci_decoder, NULL, 0));
+    return leave(p, ci_pipeline_start(p, ci_decoder, (ci_worker){0}));
 }
 
 cinfer_status cinfer_pipeline_create(const cinfer_model *model, cinfer_pipeline **pipeline) {
@@ -125,10 +126,19 @@ static cinfer_status add_net(cinfer_pipeline *p, cinfer_net *net) {
     CI_TRY(enter(p));
     if (!net || net->model != p->model)
         return leave(p, ci_fail(CINFER_ERROR_ARGUMENT, "the net is null, or of another model than the pipeline"));
-    const int lanes = cinfer_net_device(net) < 0 ? 1 : LANES_PER_GPU;
-    const cinfer_status status = ci_pipeline_start(p, ci_lane, net, lanes - 1);
-    p->lanes += status == CINFER_OK ? lanes : 0;
-    return leave(p, status);
+    const int lanes = cinfer_net_device(net) < 0 ? 1 : CI_LANES_PER_GPU;
+    ci_hardware *hardware = malloc(sizeof *hardware);
+    if (!hardware)
+        return leave(p, ci_no_memory());
+    *hardware = (ci_hardware){p->hardware, net->context.device};
+    const cinfer_status status =
+        ci_pipeline_start(p, ci_lane, (ci_worker){.hardware = hardware, .net = net, .helpers = lanes - 1});
+    if (status != CINFER_OK)
+        return free(hardware), leave(p, status);
+    p->hardware = hardware;
+    p->lanes += lanes;
+    ci_open_hardware(p);
+    return leave(p, CINFER_OK);
 }
 
 cinfer_status cinfer_pipeline_add_net(cinfer_pipeline *pipeline, cinfer_net *net) {
@@ -147,7 +157,8 @@ cinfer_status cinfer_pipeline_set(cinfer_pipeline *pipeline, cinfer_pipeline_set
                   [CINFER_PIPELINE_DECODERS] = {"number of decoders", 0, 1024},
                   [CINFER_PIPELINE_MEMORY] = {"memory budget", 1, INT64_MAX},
                   [CINFER_PIPELINE_KEEP_INPUT] = {"choice to keep the input", 0, 1},
-                  [CINFER_PIPELINE_FINDINGS_ONLY] = {"choice of findings only", 0, 1}};
+                  [CINFER_PIPELINE_FINDINGS_ONLY] = {"choice of findings only", 0, 1},
+                  [CINFER_PIPELINE_JPEG_DECODER] = {"JPEG decoder", CINFER_JPEG_AUTO, CINFER_JPEG_GPU}};
     if ((unsigned)setting >= (unsigned)CI_COUNT(ranges))
         return ci_fail(CINFER_ERROR_ARGUMENT, "%d is not a setting of a pipeline", (int)setting);
     if (value < ranges[setting].least || value > ranges[setting].most)
@@ -186,6 +197,11 @@ void cinfer_pipeline_free(cinfer_pipeline *pipeline) {
         pthread_join(worker->thread, NULL);
         cinfer_net_free(worker->net);
         free(worker);
+    }
+    for (ci_hardware *hardware = p->hardware, *next; hardware; hardware = next) {
+        next = hardware->next;
+        ci_jpeg_engines_free(hardware->engines);
+        free(hardware);
     }
     for (ci_item *item = p->items, *next; item; item = next) {
         next = item->next;

@@ -3,12 +3,15 @@
  * its next batch. */
 #pragma once
 
+#include "core/context.h"
 #include "core/model.h"
 
 #include <pthread.h>
 #include <sys/types.h>
 
 #define CI_NEVER INT64_MAX
+
+enum { CI_LANES_PER_GPU = 3 };
 
 /* All that is kept for an input that waits its turn. */
 typedef struct ci_submission {
@@ -41,6 +44,7 @@ typedef struct ci_item {
     enum { CI_READING, CI_WAITING_FOR_MEMORY, CI_READY, CI_DONE } state;
     size_t bytes; /* of the memory budget */
     int64_t ready_at;
+    bool relieves_gpu; /* its decoder thread took it on though the hardware could have */
 
     cinfer_image *image;
     float *elements; /* a tensor's: the item's own if its source has `read` */
@@ -54,15 +58,29 @@ typedef struct ci_item {
 typedef struct {
     const ci_item *first; /* of the good ones */
     ci_item *end;
-    int count; /* of the good ones */
+    int count;        /* of the good ones */
+    int jpegs;        /* those that are left to the lane to decode */
+    size_t gpu_bytes; /* that this will take */
 } ci_run;
 
-/* A decoder or a lane. */
+/* The JPEG engines behind a net that was added, which its lanes share. */
+typedef struct ci_hardware {
+    struct ci_hardware *next;
+    ci_device device;
+    enum { CI_UNOPENED, CI_OPENING, CI_OPEN, CI_UNUSABLE } state;
+    struct ci_jpeg_engines *engines;
+    char problem[256]; /* why it is unusable */
+    int misses;        /* batches in a row that were mostly left to libjpeg */
+} ci_hardware;
+
+/* A decoder, a lane, or a thread that opens the hardware. */
 typedef struct ci_worker {
     struct ci_worker *next;
     cinfer_pipeline *pipeline;
     pthread_t thread;
 
+    ci_hardware *hardware;
+    int seat; /* the lane's number among those that share it */
     cinfer_net *net;
     int helpers;       /* lanes that it will start on the same device */
     ci_form planned;   /* of its latest batch */
@@ -75,8 +93,8 @@ struct cinfer_pipeline {
     int cores;
 
     pthread_mutex_t lock; /* guards the rest, and each item's `next`, `state` and `bytes` */
-    pthread_cond_t may_decode, has_memory, may_run, may_take, has_room;
-    int64_t settings[CINFER_PIPELINE_FINDINGS_ONLY + 1];
+    pthread_cond_t may_decode, has_memory, may_run, may_take, has_room, opened;
+    int64_t settings[CINFER_PIPELINE_JPEG_DECODER + 1];
     bool closed, stopping;
     ci_worker *workers;
     int decoders, idle_decoders, lanes, timing_lanes; /* `lanes` counts the helpers to come */
@@ -92,6 +110,11 @@ struct cinfer_pipeline {
     int batch_size;
     int64_t window;             /* the most items at once */
     int64_t widest, widened_at; /* the largest window under these settings, and since when */
+
+    ci_hardware *hardware;
+    double jpeg_pixels; /* of all plain JPEGs so far */
+    bool is_long;       /* enough to repay opening the hardware */
+    int relieving;      /* decoder threads whose item relieves the GPU */
 };
 
 /* Times are microseconds on the monotonic clock. */
@@ -101,8 +124,8 @@ int64_t ci_pipeline_now(void);
 
 /* False once `until` has passed. */
 bool ci_pipeline_wait(cinfer_pipeline *p, pthread_cond_t *condition, int64_t until);
-/* Starts a thread, whose worker owns `net` if that succeeds. */
-cinfer_status ci_pipeline_start(cinfer_pipeline *p, void *(*body)(void *worker), cinfer_net *net, int helpers);
+/* Starts a thread with a copy of `model`, which owns its net if that succeeds. */
+cinfer_status ci_pipeline_start(cinfer_pipeline *p, void *(*body)(void *worker), ci_worker model);
 bool ci_pipeline_has_room(const cinfer_pipeline *p);
 int ci_pipeline_most_decoders(const cinfer_pipeline *p);
 
@@ -112,10 +135,17 @@ void ci_wake_a_lane(cinfer_pipeline *p);
 /* Sets the batch size, and with it the window. */
 void ci_fit_window(cinfer_pipeline *p, int batch_size);
 
+/* Begins to open the hardware, if the setting and the job call for it. */
+void ci_open_hardware(cinfer_pipeline *p);
+
 /* ---------------------------------------------------------------- without it */
 
 void *ci_decoder(void *worker);
 void *ci_lane(void *worker);
+
+/* Is the item's plain JPEG left to its lane? */
+bool ci_defer_jpeg(void *user, int64_t pixels);
+bool ci_is_deferred(const ci_item *item);
 
 /* Gives the item this thread's latest error. */
 void ci_item_fail(ci_item *item, cinfer_status status, bool fatal);
@@ -132,4 +162,6 @@ typedef struct {
 
 /* Gives items of one form their batch, or an error. */
 void ci_run_items(cinfer_net *net, ci_item **items, int count, ci_run_rules rules);
+/* Likewise, after decoding the JPEGs that were left to the lane. */
+void ci_decode_and_run(const ci_worker *lane, ci_item **items, int count, ci_run_rules rules);
 void ci_batch_free(ci_batch *batch);

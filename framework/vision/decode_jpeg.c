@@ -91,3 +91,11 @@ cinfer_status ci_jpeg_decode(ci_bytes file, const ci_image_header *header, cinfe
     return status;
 }
 #endif
+
+bool ci_jpeg_is_turbo(void) {
+#ifdef LIBJPEG_TURBO_VERSION_NUMBER
+    return LIBJPEG_TURBO_VERSION_NUMBER >= 2001000;
+#else
+    return false;
+#endif
+}

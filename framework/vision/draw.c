@@ -157,6 +157,13 @@ cinfer_status cinfer_results_draw(const cinfer_results *results, int output, int
     CI_TRY(ci_row_of(results, output, row, &found));
     if (!image || !rgb)
         return ci_fail(CINFER_ERROR_ARGUMENT, "the image or the pixels are null");
+    if (image->jpeg.file.size) { /* a GPU decoded it, and only its file is left */
+        cinfer_image *decoded;
+        CI_TRY(ci_image_decode(image->jpeg.file, NULL, &decoded));
+        const cinfer_status status = cinfer_results_draw(results, output, row, decoded, rgb);
+        cinfer_image_free(decoded);
+        return status;
+    }
     if (ci_image_on_gpu(image))
         return ci_fail(CINFER_ERROR_UNSUPPORTED, "a frame on a GPU can't be drawn on: give a copy of it on the host");
     const ci_recipe *recipe = results->model->inputs[0].recipe;

@@ -1,6 +1,7 @@
 /* The structure of image files. Reading it first lets us refuse a cut or inflated file before any decoder, some of
  * which would report success, allocates for it. */
 #include "vision/image.h"
+#include "vision/jpeg_screen.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -66,11 +67,13 @@ static int next_marker(ci_bytes file, size_t *at) {
 cinfer_status ci_jpeg_header(ci_bytes file, ci_image_header *header) {
     size_t at = 2;
     int scans = 0;
+    ci_jpeg_screen screen = {0};
     for (int marker; (marker = next_marker(file, &at)) != JPEG_EOI;) {
         const size_t length = big(file, at, 2);
         if (!marker || at + length > file.size)
             return truncated();
         const ci_bytes segment = {file.data + at, length};
+        ci_jpeg_screen_add(&screen, marker, segment);
         const bool is_frame = marker < JPEG_RST0 && (marker == JPEG_SOF0 || marker % 4 != 0);
         if (is_frame && !header->channels) {
             header->height = big(segment, 3, 2);
@@ -86,6 +89,7 @@ cinfer_status ci_jpeg_header(ci_bytes file, ci_image_header *header) {
         }
         at += length;
     }
+    header->plain = ci_jpeg_screen_end(&screen, (ci_bytes){file.data, at});
     return CINFER_OK;
 }
 

@@ -134,19 +134,42 @@ cinfer_status ci_image_hand_over(cinfer_status status, cinfer_image made, cinfer
     return CINFER_OK;
 }
 
-cinfer_status ci_image_decode(ci_bytes file, const ci_budget *budget, cinfer_image **image) {
+/* The image takes over `*owned`, the file's memory, or if that is NULL gets a copy. */
+static cinfer_status keep_file(ci_plain_jpeg jpeg, void **owned, cinfer_image made, cinfer_image **image) {
+    if (!*owned && (*owned = malloc(jpeg.file.size)))
+        memcpy(*owned, jpeg.file.data, jpeg.file.size);
+    CI_TRY(ci_image_hand_over(*owned ? CINFER_OK : ci_no_memory(), made, image));
+    jpeg.file.data = *owned;
+    (*image)->jpeg = jpeg;
+    *owned = NULL;
+    return CINFER_OK;
+}
+
+/* The caller frees what is left in `*owned`. */
+static cinfer_status decode(ci_bytes file, void **owned, const ci_budget *budget, cinfer_image **image) {
     enum { PIXEL_BYTES_WHILE_DECODING = 8 }; /* some decoders hold two more copies */
     ci_image_header header;
     const format found = format_of(file);
     CI_TRY(check_format(file, found));
     CI_TRY(read_header(file, found, &header));
-    if (budget)
-        budget->reserve(budget->user, file.size + (size_t)(header.width * header.height) * PIXEL_BYTES_WHILE_DECODING);
+    const int64_t pixels = header.width * header.height;
+    const bool deferred = budget && header.plain.file.size && budget->defers(budget->user, pixels);
+    if (budget && !(deferred && *owned))
+        budget->reserve(budget->user, file.size + (deferred ? 0 : (size_t)pixels * PIXEL_BYTES_WHILE_DECODING));
     cinfer_image made = {(int)header.width, (int)header.height, header.channels, ci_exif_orientation(header.exif)};
+    if (deferred)
+        return keep_file(header.plain, owned, made, image);
     const cinfer_status status = found.decode(file, &header, &made);
     if (status != CINFER_OK)
         ci_error_prefix("%s", found.name);
     return ci_image_hand_over(status, made, image);
+}
+
+cinfer_status ci_image_decode(ci_bytes file, const ci_budget *budget, cinfer_image **image) {
+    void *copy = NULL;
+    const cinfer_status status = decode(file, &copy, budget, image);
+    free(copy);
+    return status;
 }
 
 cinfer_status cinfer_image_decode(const void *bytes, size_t size, cinfer_image **image) {
@@ -171,7 +194,7 @@ static cinfer_status load(const ci_source *source, const ci_budget *budget, cinf
         return ci_no_memory();
     cinfer_status status = ci_source_read(source, 0, source->size, bytes);
     if (status == CINFER_OK)
-        status = ci_image_decode((ci_bytes){bytes, source->size}, budget, image);
+        status = decode((ci_bytes){bytes, source->size}, &bytes, budget, image);
     free(bytes);
     return status;
 }
@@ -196,8 +219,10 @@ cinfer_status cinfer_image_load(const char *path, cinfer_image **image) {
 }
 
 void cinfer_image_free(cinfer_image *image) {
-    if (image)
-        free(image->pixels);
+    if (!image)
+        return;
+    free(image->pixels);
+    free((void *)image->jpeg.file.data);
     free(image);
 }
 

@@ -6,13 +6,25 @@
 
 CI_C_BEGIN
 
+typedef struct {
+    const uint8_t *data;
+    size_t size;
+} ci_bytes;
+
+/* A JPEG that a GPU can decode to libjpeg's pixels: baseline, in one scan, and grey or YCbCr with a usual sampling. */
+typedef struct {
+    ci_bytes file; /* up to its end marker; empty for any other image */
+    int halved[2]; /* 1 if the chroma has half the rows, and likewise the columns */
+} ci_plain_jpeg;
+
 struct cinfer_image {
-    int width, height; /* as stored */
-    int channels;      /* 1, or 3 for RGB */
-    int orientation;   /* EXIF's, 1 to 8 */
-    uint8_t *pixels;   /* rows without gaps, from malloc */
-    ci_frame frame;    /* in their place: the caller's own, on a GPU */
-    void *stream;      /* whose work writes that frame */
+    int width, height;  /* as stored */
+    int channels;       /* 1, or 3 for RGB */
+    int orientation;    /* EXIF's, 1 to 8 */
+    uint8_t *pixels;    /* rows without gaps, from malloc */
+    ci_frame frame;     /* in their place: the caller's own, on a GPU */
+    void *stream;       /* whose work writes that frame */
+    ci_plain_jpeg jpeg; /* if decoding it was deferred. The file is from malloc */
 };
 
 static inline bool ci_image_on_gpu(const cinfer_image *image) { return !image->pixels; }
@@ -30,11 +42,6 @@ ci_image_view ci_image_view_of(const cinfer_image *image, bool upright);
 
 /* ---------------------------------------------------------------- files */
 
-typedef struct {
-    const uint8_t *data;
-    size_t size;
-} ci_bytes;
-
 /* The unsigned number of `count` bytes at `at`. Bytes past the end read as 0. */
 uint32_t ci_bytes_number(ci_bytes bytes, size_t at, int count, bool big_endian);
 bool ci_bytes_have(ci_bytes bytes, size_t at, const char *text, size_t length);
@@ -51,6 +58,7 @@ typedef struct {
     double least_size;   /* no shorter file can hold that many pixels */
     ci_bytes exif;       /* or empty */
     bool cmyk;           /* JPEG */
+    ci_plain_jpeg plain; /* JPEG */
     size_t transparency; /* GIF: the offset of the first frame's flags, or 0 */
     size_t pixels_at;    /* BMP, PNM */
     int bits;            /* BMP: of a pixel */
@@ -75,6 +83,9 @@ cinfer_status ci_bmp_decode(ci_bytes file, const ci_image_header *header, cinfer
 cinfer_status ci_pnm_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
 cinfer_status ci_stb_decode(ci_bytes file, const ci_image_header *header, cinfer_image *image);
 
+/* Does ci_jpeg_decode use libjpeg-turbo 2.1 or later, whose arithmetic the GPU repeats? */
+bool ci_jpeg_is_turbo(void);
+
 static inline size_t ci_image_bytes(const cinfer_image *image) {
     return (size_t)image->width * (size_t)image->height * (size_t)image->channels;
 }
@@ -84,9 +95,11 @@ cinfer_status ci_image_check_size(int64_t width, int64_t height, cinfer_status s
 /* Moves a finished image to the heap, or after a failure frees its pixels. */
 cinfer_status ci_image_hand_over(cinfer_status status, cinfer_image made, cinfer_image **image);
 
-/* Is told how many bytes loading is about to hold in all, and may wait until there is room for them. */
 typedef struct {
+    /* Is told how many bytes loading is about to hold in all, and may wait until there is room for them. */
     void (*reserve)(void *user, size_t bytes);
+    /* Is asked whether a plain JPEG is to stay undecoded. Its image then has the file, and no pixels or frame. */
+    bool (*defers)(void *user, int64_t pixels);
     void *user;
 } ci_budget;
 

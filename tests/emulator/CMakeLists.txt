@@ -40,6 +40,7 @@ file(CONFIGURE OUTPUT declining.c CONTENT "${declining}")
 
 get_target_property(host_sources cinfer_objects SOURCES)
 list(FILTER host_sources EXCLUDE REGEX "/absent\\.c$")
+list(APPEND host_sources ${PROJECT_SOURCE_DIR}/framework/vendor/loading.c ${PROJECT_SOURCE_DIR}/framework/vendor/nvjpeg.c)
 set_property(TARGET cinfer_objects PROPERTY SOURCES ${host_sources} ${CMAKE_CURRENT_BINARY_DIR}/declining.c)
 target_include_directories(cinfer_objects BEFORE PUBLIC include)
 target_compile_definitions(cinfer_objects PUBLIC CI_WITH_CUDA CI_WITH_HOPPER)

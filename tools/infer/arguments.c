@@ -28,6 +28,7 @@ static const char help[] =
     "  --batch N                     inputs in one run; bench takes a list, such as 1,32,256\n"
     "  --deadline MS                 how long an input waits for a fuller batch (default: 100 with -, else no limit)\n"
     "  --threads N                   for decoding, and for layers on the CPU (default: one a core)\n"
+    "  --decoder auto|cpu|gpu        what decodes JPEGs; auto adds the GPU's hardware in a long job (default: auto)\n"
     "  --yuv bt601|bt709             the colours of a video, which Y4M doesn't state (default: bt601)\n"
     "  --output LAYER                take that layer as the output; repeatable\n"
     "  --shape C,H,W                 info, bench, profile: an input's sizes, where the model leaves them open\n"
@@ -61,6 +62,7 @@ enum {
     BATCH,
     DEADLINE,
     THREADS,
+    DECODER,
     YUV,
     OUTPUT,
     SHAPE,
@@ -82,6 +84,7 @@ static const struct option flags[] = {
     {"batch", required_argument, NULL, BATCH},
     {"deadline", required_argument, NULL, DEADLINE},
     {"threads", required_argument, NULL, THREADS},
+    {"decoder", required_argument, NULL, DECODER},
     {"yuv", required_argument, NULL, YUV},
     {"output", required_argument, NULL, OUTPUT},
     {"shape", required_argument, NULL, SHAPE},
@@ -143,6 +146,15 @@ static void take_devices(arguments *args, char *list) {
     }
 }
 
+static int parse_decoder(const char *name) {
+    static const char *const names[] = {
+        [CINFER_JPEG_AUTO] = "auto", [CINFER_JPEG_CPU] = "cpu", [CINFER_JPEG_GPU] = "gpu"};
+    for (int decoder = 0; decoder <= CINFER_JPEG_GPU; decoder++)
+        if (strcmp(name, names[decoder]) == 0)
+            return decoder;
+    usage_error("--decoder takes auto, cpu or gpu, not \"%s\"", name);
+}
+
 static void take_flag(arguments *args, int flag, char *value) {
     switch (flag) {
     case DEVICE:
@@ -160,6 +172,9 @@ static void take_flag(arguments *args, int flag, char *value) {
         break;
     case DEADLINE:
         args->deadline = strcmp(value, "0") == 0 ? 0 : parse_number(flag, value, INT32_MAX);
+        break;
+    case DECODER:
+        args->decoder = parse_decoder(value);
         break;
     case YUV:
         if (strcmp(value, "bt601") != 0 && strcmp(value, "bt709") != 0)
@@ -241,6 +256,7 @@ static void check_flags(const arguments *args) {
                  {args->draw && args->verb != RUN, "--draw"},
                  {args->yuv && args->verb != RUN, "--yuv"},
                  {args->deadline >= 0 && !takes_inputs, "--deadline"},
+                 {args->decoder >= 0 && !takes_inputs, "--decoder"},
                  {args->runs && args->verb != BENCH, "--runs"},
                  {args->shape_count && takes_inputs, "--shape"},
                  {args->batches.count > 1 && args->verb != BENCH, "a list of batch sizes"},
@@ -263,7 +279,7 @@ void parse_arguments(int argc, char **argv, arguments *args) {
         fflush(stderr);
         leave(EXIT_USAGE);
     }
-    *args = (arguments){.devices = {"auto"}, .device_count = 1, .deadline = -1};
+    *args = (arguments){.devices = {"auto"}, .device_count = 1, .deadline = -1, .decoder = -1};
     require(cinfer_options_create(&args->options));
     char **words =
         memcpy(allocated(calloc((size_t)argc, sizeof *argv)), argv, (size_t)argc * sizeof *argv); /* in order */

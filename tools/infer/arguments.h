@@ -30,6 +30,7 @@ typedef struct {
     int threads, top, runs; /* 0 where not given */
     int deadline;           /* in milliseconds, or -1 */
     const char *yuv;        /* or NULL */
+    int decoder;            /* a cinfer_jpeg_decoder, or -1 */
     bool json;
     const char *save, *save_input, *draw;
     const char *picture;       /* in place of `save`, if that names a PNG file */

@@ -96,6 +96,8 @@ static void start(job *j, const arguments *args, const cinfer_model *model) {
     require(cinfer_pipeline_set(j->pipeline, CINFER_PIPELINE_DECODERS, args->threads));
     require(cinfer_pipeline_set(j->pipeline, CINFER_PIPELINE_KEEP_INPUT, args->save_input != NULL));
     require(cinfer_pipeline_set(j->pipeline, CINFER_PIPELINE_FINDINGS_ONLY, args->save == NULL));
+    if (args->decoder >= 0)
+        require(cinfer_pipeline_set(j->pipeline, CINFER_PIPELINE_JPEG_DECODER, args->decoder));
     pthread_t lister;
     const int error = pthread_create(&lister, NULL, list, j);
     if (error)

@@ -1,0 +1,12 @@
+# For tests/python/test_jpeg_hardware.py: a writer of JPEGs that Pillow can't make, and the emulated GPU's nvJPEG.
+if(NOT TARGET PkgConfig::JPEG)
+  return()
+endif()
+add_executable(write_jpeg write_jpeg.c)
+target_link_libraries(write_jpeg PRIVATE PkgConfig::JPEG)
+if(CINFER_EMULATOR)
+  add_library(nvjpeg SHARED stand_in.c)
+  set_target_properties(nvjpeg PROPERTIES SOVERSION 13)
+  target_include_directories(nvjpeg PRIVATE $<TARGET_PROPERTY:cinfer_objects,INCLUDE_DIRECTORIES>)
+  target_link_libraries(nvjpeg PRIVATE PkgConfig::JPEG)
+endif()
