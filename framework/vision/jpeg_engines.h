@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "core/context.h"
 #include "vision/image.h"
 
 CI_C_BEGIN

@@ -18,7 +18,8 @@ HOST, DEVICE = 0, 1
 TASKS = (None, "classify", "detect", "segment", "image")
 RGB, BGR, RGBA, BGRA, GRAY = range(5)
 OVERFLOW = 7
-BATCH, DEADLINE, DECODERS, FINDINGS_ONLY = 0, 1, 2, 5
+BATCH, DEADLINE, DECODERS, FINDINGS_ONLY, JPEG_DECODER = 0, 1, 2, 5, 6
+JPEG_DECODERS = ("auto", "cpu", "gpu")
 
 Shape = c_int64 * MAX_RANK
 
@@ -91,6 +92,9 @@ class RawAnswer(ctypes.Structure):
         ("results", c_void_p),
         ("row", c_int),
         ("row_count", c_int),
+        ("image", c_void_p),
+        ("input", c_void_p),
+        ("decoded_on_gpu", c_int),
     )
 
 
@@ -160,7 +164,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 def _offer_pips_libraries() -> None:
     """The first cuDNN that a process opens serves all of it, and PyTorch refuses one that is older than its own."""
-    patterns = ("nvidia/*/lib/libcudnn.so.*", "nvidia/*/lib/libcublasLt.so.*")
+    patterns = ("nvidia/*/lib/libcudnn.so.*", "nvidia/*/lib/libcublasLt.so.*", "nvidia/*/lib/libnvjpeg.so.*")
     found = [
         str(file.parent) for entry in sys.path for pattern in patterns for file in Path(entry).absolute().glob(pattern)
     ]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cinfer._images import is_image, open_image
-from cinfer._library import FLOAT32, OWN_DTYPE, Error, Handle, Shape, Tensor, api, decode, encode
+from cinfer._library import FLOAT32, JPEG_DECODERS, OWN_DTYPE, Error, Handle, Shape, Tensor, api, decode, encode
 from cinfer._pipeline import Job, Pipeline
 from cinfer._results import Finding, Result, outputs_of
 from cinfer._tensors import View, allocate_like, gpu_of, view_input, view_output
@@ -34,8 +34,8 @@ def _check_inputs(name: str, images: Any, batch_size: int | None) -> None:
 class Net:
     """A model on one device, made by `load`. Threads that share one take turns; `clone` gives each its own."""
 
-    def __init__(self, model: Handle, options: Handle, outputs: Sequence[str], threads: int = 0) -> None:
-        self._model, self._threads = model, threads
+    def __init__(self, model: Handle, options: Handle, outputs: Sequence[str], threads: int = 0, decoder: str = "auto") -> None:
+        self._model, self._threads, self._decoder = model, threads, decoder
         self._net = Handle(api.net_create, api.net_free, model, options)
         self._start()
         own_names = [decode(api.model_output_name(model, i)) for i in range(api.model_output_count(model))]
@@ -166,7 +166,7 @@ class Net:
         return pipeline.run(job, images, stop_at_failure)
 
     def _new_pipeline(self) -> Pipeline:
-        return Pipeline(self._model, self._net, min(self._threads, 1024))
+        return Pipeline(self._model, self._net, min(self._threads, 1024), self._decoder)
 
     def _takes_as_tensor(self, value: Any) -> bool:
         """An array of uint8 is pixels, unless the model takes integers of just that rank."""
@@ -222,13 +222,17 @@ def load(
     backend: Choice = None,
     tune: bool = False,
     threads: int = 0,
+    decoder: str = "auto",
     outputs: Sequence[str] | None = None,
 ) -> Net:
     """Loads a model file onto a device: "auto", "cpu", "cuda" or "cuda:N".
 
     `precision` and `backend` are one name for the net, or a mapping from layer globs to names. `outputs` lists layers
-    whose results replace the model's outputs.
+    whose results replace the model's outputs. `decoder` is "auto", "cpu" or "gpu": what decodes the JPEGs of `predict`
+    and `stream`.
     """
+    if decoder not in JPEG_DECODERS:
+        raise Error(f'decoder is {decoder!r}, but must be "auto", "cpu" or "gpu"')
     options = Handle(api.options_create, api.options_free)
     api.options_set_device(options, encode(str(device)))
     api.options_set_tune(options, bool(tune))
@@ -239,4 +243,4 @@ def load(
     names = [outputs] if isinstance(outputs, str) else list(outputs or ())
     for name in names:
         api.options_add_output(options, encode(name))
-    return Net(Handle(api.model_load, api.model_free, encode(path)), options, names, threads)
+    return Net(Handle(api.model_load, api.model_free, encode(path)), options, names, threads, decoder)

@@ -16,6 +16,8 @@ from cinfer._library import (
     DEADLINE,
     DECODERS,
     FINDINGS_ONLY,
+    JPEG_DECODER,
+    JPEG_DECODERS,
     OVERFLOW,
     TASKS,
     Error,
@@ -69,12 +71,13 @@ class _Lender(Handle):
 class Pipeline:
     """Several threads may run jobs on one at once: whichever takes an answer hands it to its job."""
 
-    def __init__(self, model: Handle, net: Handle, decoders: int) -> None:
+    def __init__(self, model: Handle, net: Handle, decoders: int, jpeg_decoder: str) -> None:
         self._process = os.getpid()
         self._handle, self._tags, self._taking = _Lender(model), itertools.count(), threading.Lock()
         self._feeding = threading.RLock()  # the garbage collector may end a stream on its feeder's thread
         self._stopped = False
         api.pipeline_set(self._handle, DECODERS, decoders)
+        api.pipeline_set(self._handle, JPEG_DECODER, JPEG_DECODERS.index(jpeg_decoder))
         api.net_clone(net, ctypes.byref(clone := ctypes.c_void_p()))
         api.pipeline_add_net(self._handle, clone)
 
