@@ -70,7 +70,9 @@ def other_files() -> dict[str, bytes]:
         "cmyk": by_pillow(photo.convert("CMYK")),
         "rgb": rgb,
         "rgb-by-names": rgb.replace(b"Adobe", b"Other"),
-        "rgb-by-marker": rgb.replace(b"R\x11\0G\x11\0B\x11", b"\1\x11\0\2\x11\0\3\x11").replace(b"\3R\0G\0B", b"\3\1\0\2\0\3"),
+        "rgb-by-marker": rgb.replace(b"R\x11\0G\x11\0B\x11", b"\1\x11\0\2\x11\0\3\x11").replace(
+            b"\3R\0G\0B", b"\3\1\0\2\0\3"
+        ),
         "cut": by_pillow(photo)[:-500],
     }
 

@@ -1,4 +1,4 @@
-"""cinfer.h through ctypes, which releases the GIL during each call."""
+"""cinfer.h through ctypes, which releases the GIL during each call of `api`."""
 
 import ctypes
 import functools
@@ -162,6 +162,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 }
 
 
+@functools.cache
 def _offer_pips_libraries() -> None:
     """The first cuDNN that a process opens serves all of it, and PyTorch refuses one that is older than its own."""
     patterns = ("nvidia/*/lib/libcudnn.so.*", "nvidia/*/lib/libcublasLt.so.*", "nvidia/*/lib/libnvjpeg.so.*")
@@ -173,11 +174,11 @@ def _offer_pips_libraries() -> None:
 
 
 @functools.cache
-def _open() -> ctypes.CDLL:
+def _open(kind: type[ctypes.CDLL]) -> ctypes.CDLL:
     _offer_pips_libraries()
     path = os.environ.get("CINFER_LIBRARY") or str(resources.files("cinfer") / "libcinfer.so")
     try:
-        return ctypes.CDLL(path)
+        return kind(path)
     except OSError as error:
         raise Error(f"can't load the cinfer library: {error}") from None
 
@@ -192,11 +193,14 @@ def _check(status: Any, *_: Any) -> Any:
 class _Api:
     """`api.net_run` is `cinfer_net_run`. The library is opened on first use, so that importing needs none."""
 
+    def __init__(self, kind: type[ctypes.CDLL]) -> None:
+        self._kind = kind
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in _FUNCTIONS:
             raise AttributeError(name)
         result, *arguments = _FUNCTIONS[name]
-        function = _open()[f"cinfer_{name}"]
+        function = _open(self._kind)[f"cinfer_{name}"]
         function.argtypes = arguments
         if result is _STATUS:
             function.errcheck = _check
@@ -206,7 +210,9 @@ class _Api:
         return function
 
 
-api = _Api()
+api = _Api(ctypes.CDLL)
+# Keeps the GIL. It is for calls that take microseconds, far less than handing the GIL to another thread and back.
+quick = _Api(ctypes.PyDLL)
 
 
 class Handle:

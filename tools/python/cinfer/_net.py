@@ -34,7 +34,9 @@ def _check_inputs(name: str, images: Any, batch_size: int | None) -> None:
 class Net:
     """A model on one device, made by `load`. Threads that share one take turns; `clone` gives each its own."""
 
-    def __init__(self, model: Handle, options: Handle, outputs: Sequence[str], threads: int = 0, decoder: str = "auto") -> None:
+    def __init__(
+        self, model: Handle, options: Handle, outputs: Sequence[str], threads: int = 0, decoder: str = "auto"
+    ) -> None:
         self._model, self._threads, self._decoder = model, threads, decoder
         self._net = Handle(api.net_create, api.net_free, model, options)
         self._start()

@@ -26,6 +26,7 @@ from cinfer._library import (
     api,
     decode,
     encode,
+    quick,
 )
 from cinfer._results import Result, findings_of, outputs_of
 
@@ -49,7 +50,10 @@ class Job:
         error, fatal = problem or (answer.status and decode(answer.error)), bool(answer.fatal)
         if not error:
             try:
-                plain = not self.needs_task and TASKS[api.results_task(answer.results, self.output)] in (None, "image")
+                plain = not self.needs_task and TASKS[quick.results_task(answer.results, self.output)] in (
+                    None,
+                    "image",
+                )
                 findings = None if plain else findings_of(answer.results, self.output, answer.row, self.top)
                 outputs = tuple(outputs_of(answer.results, answer.row, answer.row_count)) if self.with_outputs else None
                 return Result(source, findings, outputs)
@@ -91,14 +95,14 @@ class Pipeline:
         pixels = problem = None
         try:
             if isinstance(source, bytes | bytearray):
-                call, arguments = api.pipeline_submit_bytes, (bytes(source), len(source))
+                call, arguments = quick.pipeline_submit_bytes, (bytes(source), len(source))
             elif is_file(source):
-                call, arguments = api.pipeline_submit_file, (encode(source),)
+                call, arguments = quick.pipeline_submit_file, (encode(source),)
             else:
                 frame, pixels = frame_of(source, job.bgr)
-                call, arguments = api.pipeline_submit_frame, (ctypes.byref(frame),)
+                call, arguments = quick.pipeline_submit_frame, (ctypes.byref(frame),)
         except Error as error:  # an empty file keeps the failure's place in the line
-            call, arguments, problem = api.pipeline_submit_bytes, (b"", 0), str(error)
+            call, arguments, problem = quick.pipeline_submit_bytes, (b"", 0), str(error)
         tag = next(self._tags)
         self._handle.lent[tag] = job, source, (arguments, pixels), problem
         call(self._handle, *arguments, tag)
@@ -108,7 +112,9 @@ class Pipeline:
         if self._process != os.getpid():
             raise Error("a stream that began before a fork belongs to the parent process")
         with self._taking:
-            if is_needed() and (answer := api.pipeline_take(self._handle, milliseconds)):
+            if not is_needed():
+                return
+            if answer := quick.pipeline_take(self._handle, 0) or api.pipeline_take(self._handle, milliseconds):
                 job, source, _, problem = self._handle.lent.pop(answer.contents.tag)
                 job.results.append(job.read(source, answer.contents, problem))
 
@@ -116,7 +122,7 @@ class Pipeline:
         """Feeds and takes by turns, on this thread."""
 
         def is_full() -> bool:
-            return not api.pipeline_wait_for_room(self._handle, 0)
+            return not quick.pipeline_wait_for_room(self._handle, 0)
 
         for source in inputs:
             self._submit(job, source)
@@ -140,7 +146,8 @@ class Pipeline:
                 for source in inputs:
                     with self._feeding:
                         self._submit(job, source)
-                        api.pipeline_wait_for_room(self._handle, -1)
+                        if not quick.pipeline_wait_for_room(self._handle, 0):
+                            api.pipeline_wait_for_room(self._handle, -1)
                     if self._stopped:
                         break
                 endings.append(None)

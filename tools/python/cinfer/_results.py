@@ -2,15 +2,16 @@
 
 import ctypes
 import functools
-import itertools
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
-from cinfer._library import DTYPES, TASKS, RawFinding, Tensor, api, decode
+from cinfer._library import DTYPES, TASKS, RawFinding, Tensor, api, decode, quick
 
 _PICTURE_TYPES = {0: np.float32, 2: np.uint8, 3: np.int32}  # by the library's codes
+# memmove, but keeping the GIL as `quick` does.
+_copy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(("memmove", ctypes.pythonapi))
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,12 @@ class Result:
 
 
 def _finding_of(raw: RawFinding, task: str | None) -> Finding:
+    label = None if (text := raw.label) is None else decode(text)
+    if task == "classify":
+        return Finding(raw.index, label, raw.score)
     finding = Finding(
         raw.index,
-        None if raw.label is None else decode(raw.label),
+        label,
         raw.score,
         tuple(raw.box) if task == "detect" else None,
         raw.pixels or None,
@@ -72,12 +76,13 @@ def _finding_of(raw: RawFinding, task: str | None) -> Finding:
 
 
 def findings_of(results: Any, output: int, row: int, top: int | None) -> list[Finding]:
-    task = TASKS[api.results_task(results, output)]
+    task = TASKS[quick.results_task(results, output)]
     if top is None:
         top = 5 if task == "classify" else 0
     found, count = ctypes.POINTER(ctypes.POINTER(RawFinding))(), ctypes.c_int()
-    api.results_find(results, output, row, top, ctypes.byref(found), ctypes.byref(count))
-    return [_finding_of(found[i].contents, task) for i in range(count.value)]
+    library = quick if task == "classify" else api
+    library.results_find(results, output, row, top, ctypes.byref(found), ctypes.byref(count))
+    return [_finding_of(found[i][0], task) for i in range(count.value)]
 
 
 def picture_of(results: Any, output: int, row: int) -> Any:
@@ -90,10 +95,11 @@ def picture_of(results: Any, output: int, row: int) -> Any:
 
 def outputs_of(results: Any, row: int | None = None, row_count: int = 0) -> list[Any]:
     """Each output, or one row of each that has a row for each input."""
-    arrays = []
-    for pointer in itertools.takewhile(bool, (api.results_own_output(results, index) for index in itertools.count())):
-        tensor = pointer.contents
-        by_row = row is not None and tensor.sizes[:1] == (row_count,)
-        arrays.append(array := np.empty(tensor.sizes[by_row:], DTYPES[tensor.dtype]))
-        ctypes.memmove(array.ctypes.data, tensor.data + (row or 0) * by_row * array.nbytes, array.nbytes)
+    arrays: list[Any] = []
+    while pointer := quick.results_own_output(results, len(arrays)):
+        tensor = pointer[0]
+        sizes = tensor.sizes
+        by_row = row is not None and sizes[:1] == (row_count,)
+        arrays.append(array := np.empty(sizes[by_row:], DTYPES[tensor.dtype]))
+        _copy(array.ctypes.data, tensor.data + (row or 0) * by_row * array.nbytes, array.nbytes)
     return arrays
