@@ -40,6 +40,7 @@ int main(int argc, char **argv) {
     check(cinfer_model_load(argv[1], &model));
     check(cinfer_pipeline_create(model, &pipeline));
     check(cinfer_pipeline_set(pipeline, CINFER_PIPELINE_DEADLINE, 100000));
+    check(cinfer_pipeline_set(pipeline, CINFER_PIPELINE_FINDINGS_ONLY, 1));
     if (pthread_create(&submitter, NULL, submit_paths, pipeline)) {
         fprintf(stderr, "can't start a thread\n");
         return 1;

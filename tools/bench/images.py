@@ -1,18 +1,24 @@
-"""Times ResNet-50 over a folder of JPEGs: `infer` against PyTorch fp16 with a DataLoader on the same cores.
+"""Times ResNet-50 in fp16 over three sets of JPEGs: `infer` with each decoder, `Net.stream`, samples/stream.c, and
+PyTorch with a DataLoader on the same cores.
 
-`infer` is timed as a whole process, start-up included. PyTorch's clock starts with its model warm on the GPU.
+cinfer is timed as a whole process, start-up included. PyTorch's clock starts with its model warm on the GPU. A set is
+one folder read many times, so all read from the page cache.
 """
 
 import argparse
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import models
 import numpy as np
@@ -21,40 +27,60 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 CORES = len(os.sched_getaffinity(0))
-DISTINCT_PHOTOS = 256
-TARGET = 2
+RUNNERS = ("auto", "gpu", "cpu", "python", "c", "pytorch")  # the first three are `infer --decoder`
+Timing = tuple[float, list[int]]  # seconds, and each image's top class
+
+STREAM = """
+import sys, cinfer
+for result in cinfer.load(sys.argv[1], sys.argv[2]).stream(sys.stdin.read().splitlines()):
+    sys.stdout.write(f"{result.findings[0].index}\\n")
+"""
 
 
-def write_photo(path: Path, seed: int) -> None:
-    """A crop of the sample photo near 500x375, with enough grain to be as costly to decode as a camera's."""
-    random = np.random.default_rng(seed)
-    size = [int(side * random.uniform(0.9, 1.1)) for side in ((375, 500) if seed % 4 == 0 else (500, 375))]
+class FileSet(NamedTuple):
+    files: int
+    target: int  # images a second on an H100 with 16 cores
+    distinct: int
+    size: tuple[int, int] | None  # None for the user's own photos
+
+
+SETS = {
+    "small": FileSet(200_000, 15_000, 250, (500, 375)),
+    "mixed": FileSet(200_000, 9_000, 1000, None),
+    "large": FileSet(5_000, 550, 10, (4000, 3000)),
+}
+
+
+def write_photo(path: Path, size: tuple[int, int]) -> None:
+    """A crop of the sample photo in 4:2:0, with enough grain to be as costly to decode as a camera's."""
+    random = np.random.default_rng(int(path.stem))
     with Image.open(models.ROOT / "samples/images/cat.jpg") as photo:
         box = (random.uniform(0, 0.3, 4) + [0, 0, 0.7, 0.7]) * (photo.size * 2)
-        pixels = np.asarray(photo.resize((size[0], size[1]), box=tuple(box)), np.float32)
-    grainy = pixels * random.uniform(0.6, 1.3, 3) + random.normal(0, 6, (size[1], size[0], 1))
-    Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(path, quality=90)
+        pixels = np.asarray(photo.resize(size, box=tuple(box)), np.float32)
+    pixels *= random.uniform(0.6, 1.3, 3)
+    pixels += 6 * random.standard_normal((size[1], size[0], 1), np.float32)
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path, quality=90)
 
 
-def make_folder(folder: Path, count: int) -> list[Path]:
-    """Later names are hard links to the first files, so both sides read from the page cache."""
+def fill_folder(folder: Path, count: int, size: tuple[int, int] | None, photos: Path) -> list[Path]:
     folder.mkdir(parents=True)
-    paths = [folder / f"{i:07}.jpg" for i in range(count)]
+    paths = [folder / f"{i:04}.jpg" for i in range(count)]
     with ThreadPoolExecutor(CORES) as pool:
-        list(pool.map(write_photo, paths, range(DISTINCT_PHOTOS)))
-    for i in range(DISTINCT_PHOTOS, count):
-        os.link(paths[i % DISTINCT_PHOTOS], paths[i])
-    return paths
+        if size:
+            list(pool.map(write_photo, paths, [size] * count))
+        else:
+            own = sorted(path for path in photos.iterdir() if path.suffix.lower() in (".jpg", ".jpeg"))
+            list(pool.map(shutil.copy, own, paths))
+    return sorted(folder.iterdir())
 
 
-def time_infer(command: list[str | Path]) -> tuple[float, list[int]]:
-    """Seconds, and each image's top class."""
+def time_process(command: list[str | Path], class_of: Callable[[bytes], int], text: str = "") -> Timing:
     with tempfile.TemporaryFile() as output:
         start = time.perf_counter()
-        subprocess.run(command, stdout=output, check=True)
+        subprocess.run(command, input=text.encode(), stdout=output, check=True)
         seconds = time.perf_counter() - start
         output.seek(0)
-        return seconds, [json.loads(line)["top"][0]["index"] for line in output]
+        return seconds, [class_of(line) for line in output]
 
 
 def peak_megabytes(command: list[str | Path]) -> float:
@@ -69,10 +95,11 @@ def peak_megabytes(command: list[str | Path]) -> float:
 
 
 @torch.inference_mode()
-def time_pytorch(module: torch.nn.Module, folder: Path, device: str, batch: int) -> tuple[float, list[int]]:
+def time_pytorch(module: torch.nn.Module, folder: Path, repeats: int, device: str, batch: int) -> Timing:
     steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()]
     steps.append(transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
-    data = datasets.ImageFolder(folder, transforms.Compose(steps))
+    data = datasets.ImageFolder(folder.parent, transforms.Compose(steps))
+    data.samples *= repeats
     loader = torch.utils.data.DataLoader(data, batch, num_workers=CORES, pin_memory=device != "cpu")
     dtype = torch.float32 if device == "cpu" else torch.float16
     module = module.to(device, dtype).to(memory_format=torch.channels_last)
@@ -90,40 +117,71 @@ def time_pytorch(module: torch.nn.Module, folder: Path, device: str, batch: int)
     return time.perf_counter() - start, classes
 
 
+def measure(name: str, folder: Path, module: torch.nn.Module, model: Path, arguments: argparse.Namespace) -> bool:
+    """Prints a set's rates, and says whether the runners agree."""
+    wanted, build, device = SETS[name], arguments.build, arguments.device
+    count = max(round(wanted.files * arguments.share), 1)
+    paths = fill_folder(folder, min(wanted.distinct, count), wanted.size, arguments.photos)
+    repeats = round(count / len(paths))
+    kilobytes = statistics.mean(path.stat().st_size for path in paths) / 1000
+    print(f"{name}: {len(paths) * repeats} JPEGs of {kilobytes:.0f} kB on {CORES} cores; the target is {wanted.target}")
+    infer = [build / "infer", model, "--device", device, "--json", *[folder] * repeats]
+    listing = "".join(f"{path}\n" for path in paths) * repeats
+
+    def run(runner: str) -> Timing:
+        if runner == "pytorch":
+            return time_pytorch(
+                module, folder, max(round(repeats * arguments.pytorch_share), 1), device, arguments.batch
+            )
+        if runner == "python":
+            return time_process([sys.executable, "-c", STREAM, model, device], int, listing)
+        if runner == "c":
+            return time_process(
+                [build / "samples/stream", model], lambda line: int(line.split(b": ")[1].split()[0]), listing
+            )
+        return time_process([*infer, "--decoder", runner], lambda line: json.loads(line)["top"][0]["index"])
+
+    first: list[int] = []
+    agreements = []
+    for runner in arguments.runners:
+        runs = [run(runner) for _ in range(1 if runner == "pytorch" else arguments.runs)]
+        classes = runs[0][1]
+        first = first or classes
+        agreements.append(statistics.mean(a == b for a, b in zip(first, classes, strict=False)))
+        rate = len(classes) / statistics.median(seconds for seconds, _ in runs)
+        each = ", ".join(f"{seconds:.2f}" for seconds, _ in runs)
+        print(f"  {runner:8}{rate:7.0f} images/s ({each} s); {agreements[-1]:.1%} have the first's class", flush=True)
+    if arguments.memory:
+        once, tenfold = peak_megabytes(infer), peak_megabytes(infer + [folder] * 9 * repeats)
+        print(f"  peak memory: {once:.0f} MB, and {tenfold:.0f} MB for ten times the files")
+    return min(agreements) >= 0.9
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=20_000)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--batch", type=int, default=128, help="PyTorch's; infer chooses its own")
-    parser.add_argument("--runs", type=int, default=3, help="of infer, whose median counts")
+    parser.add_argument("--photos", type=Path, help="a folder of real JPEGs, without which `mixed` is left out")
+    parser.add_argument("--sets", nargs="+", choices=SETS)
+    parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=RUNNERS)
+    parser.add_argument("--share", type=float, default=1, help="of each set's files to run")
+    parser.add_argument("--pytorch-share", type=float, default=0.1, help="of those, for PyTorch")
+    parser.add_argument("--device", default="cuda", help="the C sample chooses its own")
+    parser.add_argument("--batch", type=int, default=128, help="PyTorch's; cinfer chooses its own")
+    parser.add_argument("--runs", type=int, default=3, help="of cinfer, whose median counts")
     parser.add_argument("--memory", action="store_true", help="also compare peak memory with ten times the files")
-    parser.add_argument("--infer", type=Path, default=models.ROOT / "build/infer")
+    parser.add_argument("--build", type=Path, default=models.ROOT / "build")
     arguments = parser.parse_args()
-    count = arguments.count
+    names = arguments.sets or [name for name in SETS if SETS[name].size or arguments.photos]
+    if "mixed" in names and not arguments.photos:
+        parser.error("`mixed` needs --photos")
+    os.environ["CINFER_LIBRARY"] = str(arguments.build.absolute() / "libcinfer.so")
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
 
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary) / "data"
-        paths = make_folder(folder / "photos", count)
-        kilobytes = statistics.mean(path.stat().st_size for path in paths[:DISTINCT_PHOTOS]) / 1000
-        print(f"{count} JPEGs of {kilobytes:.0f} kB on {CORES} cores", flush=True)
         module = models.zoo.build("resnet50")
         model = models.export(Path(temporary), "resnet50", 224, module)
-        command = [arguments.infer, model, "--device", arguments.device, "--json"]
-
-        runs = [time_infer([*command, folder]) for _ in range(arguments.runs)]
-        ours = statistics.median(seconds for seconds, _ in runs)
-        each = ", ".join(f"{seconds:.2f}" for seconds, _ in runs)
-        print(f"infer:   {count / ours:7.0f} images/s ({each} s)", flush=True)
-        theirs, classes = time_pytorch(module, folder, arguments.device, arguments.batch)
-        print(f"PyTorch: {count / theirs:7.0f} images/s ({theirs:.2f} s)")
-        print(f"infer is {theirs / ours:.2f} times as fast (the target is at least {TARGET})")
-        agreement = np.mean(np.equal(runs[0][1], classes))
-        print(f"the top class is the same for {agreement:.1%} of the images", flush=True)
-        if arguments.memory:
-            once, tenfold = (peak_megabytes(command + [folder] * times) for times in (1, 10))
-            print(f"peak memory: {once:.0f} MB, and {tenfold:.0f} MB for {10 * count} files")
-    if agreement < 0.9:
-        raise SystemExit("the two disagree too often for rounding to be the cause")
+        agreed = [measure(name, Path(temporary, name, "photos"), module, model, arguments) for name in names]
+    if not all(agreed):
+        raise SystemExit("the runners disagree too often for rounding to be the cause")
 
 
 if __name__ == "__main__":
