@@ -174,11 +174,11 @@ def _offer_pips_libraries() -> None:
 
 
 @functools.cache
-def _open(kind: type[ctypes.CDLL]) -> ctypes.CDLL:
+def _open(keeps_gil: bool) -> ctypes.CDLL:
     _offer_pips_libraries()
     path = os.environ.get("CINFER_LIBRARY") or str(resources.files("cinfer") / "libcinfer.so")
     try:
-        return kind(path)
+        return ctypes.PyDLL(path) if keeps_gil else ctypes.CDLL(path)
     except OSError as error:
         raise Error(f"can't load the cinfer library: {error}") from None
 
@@ -193,14 +193,14 @@ def _check(status: Any, *_: Any) -> Any:
 class _Api:
     """`api.net_run` is `cinfer_net_run`. The library is opened on first use, so that importing needs none."""
 
-    def __init__(self, kind: type[ctypes.CDLL]) -> None:
-        self._kind = kind
+    def __init__(self, keeps_gil: bool) -> None:
+        self._keeps_gil = keeps_gil
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in _FUNCTIONS:
             raise AttributeError(name)
         result, *arguments = _FUNCTIONS[name]
-        function = _open(self._kind)[f"cinfer_{name}"]
+        function = _open(self._keeps_gil)[f"cinfer_{name}"]
         function.argtypes = arguments
         if result is _STATUS:
             function.errcheck = _check
@@ -210,9 +210,9 @@ class _Api:
         return function
 
 
-api = _Api(ctypes.CDLL)
-# Keeps the GIL. It is for calls that take microseconds, far less than handing the GIL to another thread and back.
-quick = _Api(ctypes.PyDLL)
+api = _Api(keeps_gil=False)
+# For calls that take microseconds, far less than handing the GIL to another thread and back.
+quick = _Api(keeps_gil=True)
 
 
 class Handle:
