@@ -248,7 +248,10 @@ typedef struct cinfer_results cinfer_results;
 /* Runs images as one batch, and waits. The recipe must give them all one shape. They may be fewer than a fixed batch
  * size. Results may outlive the net. */
 cinfer_status cinfer_net_predict(cinfer_net *net, cinfer_image *const *images, int count, cinfer_results **results);
-/* The same for tensors, whose first input then stands for the images. */
+/* The same, but a GPU may keep the outputs that the findings come from, whose raw `data` is then NULL. */
+cinfer_status cinfer_net_predict_findings(cinfer_net *net, cinfer_image *const *images, int count,
+                                          cinfer_results **results);
+/* cinfer_net_predict for tensors, whose first input then stands for the images. */
 cinfer_status cinfer_net_predict_tensors(cinfer_net *net, const cinfer_tensor *inputs, int input_count,
                                          cinfer_results **results);
 void cinfer_results_free(cinfer_results *results);
@@ -314,7 +317,7 @@ typedef enum cinfer_pipeline_setting {
     CINFER_PIPELINE_DECODERS = 2, /* the most threads that decode; 0, the default, is one for each core */
     CINFER_PIPELINE_MEMORY = 3,   /* bytes of inputs in flight: 1 GiB. One that needs more goes through alone */
     CINFER_PIPELINE_KEEP_INPUT = 4,    /* 1: answers have the pre-processed input */
-    CINFER_PIPELINE_FINDINGS_ONLY = 5, /* 1: if the first output has findings, its raw `data` may be NULL */
+    CINFER_PIPELINE_FINDINGS_ONLY = 5, /* 1: as with cinfer_net_predict_findings */
     CINFER_PIPELINE_JPEG_DECODER = 6   /* a cinfer_jpeg_decoder */
 } cinfer_pipeline_setting;
 

@@ -43,11 +43,6 @@ struct cinfer_results {
 /* With `findings_only`, a GPU may sift the first output, and the prototypes of its masks. */
 cinfer_status ci_predict(cinfer_net *net, cinfer_image *const *images, int count, bool findings_only,
                          cinfer_results **results);
-#pragma GCC visibility push(default)
-/* As cinfer_net_predict, but raw outputs may stay on the GPU, as with CINFER_PIPELINE_FINDINGS_ONLY. */
-cinfer_status cinfer_net_predict_findings(cinfer_net *net, cinfer_image *const *images, int count,
-                                          cinfer_results **results);
-#pragma GCC visibility pop
 /* Drops the rows that only filled the batch up. */
 void ci_results_keep(cinfer_results *results, int count);
 

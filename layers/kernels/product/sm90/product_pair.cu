@@ -108,10 +108,12 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
         }
     } else {
         grow_registers<232>();
-        typename Element<T>::Sum middle[32], last[BN / 2];
+        typename Element<T>::Sum middle[1][32], last[1][BN / 2];
         clear_sums(middle);
         clear_sums(last);
         uint32_t packed[16];
+        Constants<T> constants;
+        const auto unscaled = [](int) { return make_float2(1, 1); };
         for (int turn = 0; turn < turns; turn++) {
             const Ring first_input = input;
             const int pixel = first_pixel(turn) + (warp - 4) * 16 + lane / 4;
@@ -124,15 +126,16 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                 for (int step = 0; step < steps; step++, input.next()) {
                     if (chunk == 0)
                         input.await();
-                    multiply_step<T>(middle, inputs + input.index * INPUT_BYTES + consumer * SLOT_BYTES,
+                    multiply_step<T>(middle[0], inputs + input.index * INPUT_BYTES + consumer * SLOT_BYTES,
                                      stage + step * SLOT_BYTES, step);
                 }
+                constants.load(p.middle, 64 * chunk);
                 wgmma_wait<0>();
                 pin_all(middle);
                 first.release(first.index);
-                if (chunk == chunks - 1 && lane < steps)
-                    barrier_arrive(input.empty((first_input.index + lane) % p.inputs));
-                slots.finish<T, false>(p.middle, 64 * chunk, middle, packed);
+                if (const int used = first_input.index + lane; chunk == chunks - 1 && lane < steps)
+                    barrier_arrive(input.empty(used < p.inputs ? used : used - p.inputs));
+                slots.finish<false>(p.middle, 64 * chunk, constants, middle, packed, unscaled);
 
                 // They are one step of the second, or in 8 bits half of one.
                 const uint64_t b = swizzled_operand(stage + steps * SLOT_BYTES) + chunk % STEP_CHUNKS * 4;
@@ -140,7 +143,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                 wgmma_fence();
 #pragma unroll
                 for (int k = 0; k < CHUNK_PARTS; k++)
-                    wgmma<T>(last, {packed[4 * k], packed[4 * k + 1], packed[4 * k + 2], packed[4 * k + 3]}, b + 2 * k,
+                    wgmma<T>(last[0], {packed[4 * k], packed[4 * k + 1], packed[4 * k + 2], packed[4 * k + 3]}, b + 2 * k,
                              chunk | k);
                 wgmma_commit();
                 if (p.quarter.data)
@@ -149,9 +152,8 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                 second.release(second.index);
             }
             pin_all(last);
-#pragma unroll
-            for (int j = 0; j < BN / 64; j++)
-                slots.finish<T>(p.last, 64 * j, last + 32 * j, packed);
+            constants.load(p.last, 0);
+            slots.finish(p.last, 0, constants, last, packed, unscaled);
         }
     }
 #endif

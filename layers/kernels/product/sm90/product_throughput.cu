@@ -74,7 +74,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
             // Store: one consumer's slots.
             slots.serve((p.schedule.tiles - first_turn + turn_step - 1) / turn_step * MI * NI, [&](int i) {
                 const int2 at = corner(first_turn + i / (MI * NI) * turn_step);
-                return Place{&p.output, at.x + i % NI * SLOT_CHANNELS<T>, at.y + i / NI % MI * 64,
+                return Place{&p.output, at.x + i / MI % NI * SLOT_CHANNELS<T>, at.y + i % MI * 64,
                              (i + 1) % (MI * NI) == 0};
             });
         }
@@ -115,23 +115,22 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
             }
             if (lane == 0)
                 barrier_arrive(may_start(consumer ^ 1));
+            const int channel = corner(turn).x;
+            Constants<T> constants;
+            constants.load(p.output, channel);
             wgmma_wait<0>();
             ring.release(previous);
 
             // Finish.
-            const int2 at = corner(turn);
-#pragma unroll
-            for (int i = 0; i < MI; i++) {
-                pin_all(sums[i]);
-                float factors[2] = {1, 1};
-                for (int row = 0; Element<T>::PAIRED && p.spreads && row < 2; row++)
-                    factors[row] = fast_reciprocal(__shfl_sync(~0u, spreads[i / 2], i % 2 * 16 + 8 * row + lane / 4));
-                uint32_t words[16];
-#pragma unroll
-                for (int j = 0; j < NI; j++)
-                    slots.finish<T>(p.output, at.x + SLOT_CHANNELS<T> * j, sums[i] + SLOT_CHANNELS<T> / 2 * j, words,
-                                    factors[0], factors[1]);
-            }
+            pin_all(sums);
+            uint32_t words[16];
+            slots.finish(p.output, channel, constants, sums, words, [&](int i) {
+                const auto factor = [&](int row) {
+                    const float held = i < 2 ? spreads[0] : spreads[CI_COUNT(spreads) - 1];
+                    return fast_reciprocal(__shfl_sync(~0u, held, i % 2 * 16 + row + lane / 4));
+                };
+                return Element<T>::PAIRED && p.spreads ? make_float2(factor(0), factor(8)) : make_float2(1, 1);
+            });
         }
     }
 #endif

@@ -50,6 +50,39 @@ struct Place {
     bool discarded = false; // the slot only brings the residual
 };
 
+// The scales and shifts of a lane's channels in one slot. A kernel loads the first ones before it waits for its sums.
+// The lane's values go by two adjacent channels, or four in 8 bits, in its two rows by turns.
+template <class T>
+struct Constants {
+    static constexpr bool QUANTIZED = Element<T>::QUANTIZED;
+    static constexpr int ADJACENT = QUANTIZED ? 4 : 2, GROUPS = SLOT_CHANNELS<T> / 4 / ADJACENT;
+    using Group = Vector<float, ADJACENT>;
+    Group scales[GROUPS], shifts[GROUPS];
+
+    static __device__ constexpr int sum_of(int value) {
+        return QUANTIZED ? value / 8 * 8 + value % 4 / 2 * 4 + value / 4 % 2 * 2 + value % 2 : value;
+    }
+
+    __device__ __forceinline__ void load(const MappedOutput &to, int channel) {
+        using Loaded = std::conditional_t<QUANTIZED, float4, float2>;
+        const auto load_all = [&](Group *groups, const float *all) {
+            const Loaded *own = (const Loaded *)(all + channel) + threadIdx.x % 4;
+#pragma unroll
+            for (int i = 0; i < GROUPS; i++)
+                groups[i] = bits_as<Group>(__ldg(own + 4 * i));
+        };
+        load_all(shifts, to.shift);
+        if constexpr (QUANTIZED)
+            load_all(scales, to.scaling.scales);
+    }
+
+    __device__ __forceinline__ float apply(int value, float sum, float2 row_factors) const {
+        const int group = value / (2 * ADJACENT), i = value % ADJACENT;
+        const float scale = QUANTIZED ? scales[group].at[i] : value / 2 % 2 ? row_factors.y : row_factors.x;
+        return fmaf(sum, scale, shifts[group].at[i]);
+    }
+};
+
 // A slot is `full` once it is free or holds the residual, and `empty` once each warp has left its results in it.
 struct Slots {
     Ring ring;
@@ -95,63 +128,78 @@ struct Slots {
         store_wait<0>();
     }
 
-    // Finishes a slot's channels from `channel` on, whose sums start at `sums`. The results also come back in `words`:
-    // in 8 or 16 bits, four registers for each 32 bytes, as wgmma takes its first operand. The last two scale the
-    // lane's rows.
-    template <class T, bool MAY_WIDEN = true>
-    __device__ __forceinline__ void finish(const MappedOutput &to, int channel, typename Element<T>::Sum *sums,
-                                           uint32_t (&words)[16], float upper = 1, float lower = 1) {
-        if constexpr (Element<T>::QUANTIZED)
-            finish_quantized<T, MAY_WIDEN>(to, channel, sums, words);
-        else
-            finish_floats<T>(to, channel, sums, words, upper, lower);
-        async_fence();
-        __syncwarp();
-        ring.release(ring.index);
-        ring.next();
+    // Finishes a tile of MI by NI slots, column by column. row_factors(i) scales the lane's two rows in row i of the
+    // slots. The last results also come back in `words`: in 8 or 16 bits, four registers for each 32 bytes, as wgmma
+    // takes its first operand.
+    //
+    // Unrolled, the loop would overflow the instruction cache. So each slot's sums move to the first one's registers
+    // as they are scaled, and one copy of the epilogue serves all.
+    template <bool MAY_WIDEN = true, class T, class Sum, int MI, int COLUMNS, class RowFactors>
+    __device__ __forceinline__ void finish(const MappedOutput &to, int channel, Constants<T> &constants,
+                                           Sum (&sums)[MI][COLUMNS], uint32_t (&words)[16], RowFactors row_factors) {
+        constexpr int N = SLOT_CHANNELS<T> / 2, COUNT = MI * COLUMNS / N;
+        constexpr bool AHEAD = MI * COLUMNS <= 128; // there are registers to keep a column's constants
+        float values[N];
+        const auto scale = [&]<int K>() {
+            const float2 factors = row_factors(K % MI);
+            if (!AHEAD && K > 0)
+                constants.load(to, channel + K / MI * 2 * N);
+#pragma unroll
+            for (int i = 0; i < N; i++) {
+                const float sum = bits_as<float>(sums[K % MI][K / MI * N + Constants<T>::sum_of(i)]);
+                pin(values[i] = constants.apply(i, sum, factors));
+            }
+            if (AHEAD && (K + 1) % MI == 0 && K + 1 < COUNT)
+                constants.load(to, channel + (K + 1) / MI * 2 * N);
+        };
+#pragma unroll
+        for (int i = 0; i < MI * COLUMNS; i++) // in place, or the compiler would convert ahead into further registers
+            sums[i % MI][i / MI] = bits_as<Sum>((float)sums[i % MI][i / MI]);
+        scale.template operator()<0>();
+#pragma unroll 1
+        for (int slot = 1;; slot++) {
+            ring.await();
+            finish_slot<T, MAY_WIDEN>(to, values, words);
+            async_fence();
+            __syncwarp();
+            ring.release(ring.index);
+            ring.next();
+            if (slot == COUNT)
+                break;
+            if constexpr (COUNT > 1)
+                on_index<1, COUNT>(slot, scale);
+        }
+        // The next wgmma seems to read the sums. This tells the compiler that their registers were free.
+#pragma unroll
+        for (int i = 0; COUNT > 1 && i < N; i++)
+            sums[0][i] = 0;
     }
 
   private:
-    template <class T>
-    __device__ __forceinline__ void finish_floats(const MappedOutput &to, int channel, float *sums,
-                                                  uint32_t (&words)[16], float upper, float lower) {
-        constexpr int N = SLOT_CHANNELS<T> / 2;
-        float(&values)[N] = *(float(*)[N])sums; // in place, for want of registers
-#pragma unroll
-        for (int i = 0; i < N; i += 4) {
-            const float2 shift = __ldg((const float2 *)(to.shift + channel + 2 * i) + threadIdx.x % 32 % 4);
-            values[i] = values[i] * upper + shift.x, values[i + 1] = values[i + 1] * upper + shift.y;
-            values[i + 2] = values[i + 2] * lower + shift.x, values[i + 3] = values[i + 3] * lower + shift.y;
-        }
-        const uint32_t rows = own_rows(ROW_BYTES);
-        ring.await();
-        finish_sums<T>(
-            to.activation, to.residual_place, values,
-            [&](uint32_t *residual) { move<sizeof(T), 2, false>(rows, residual); }, words);
-        move<sizeof(T), 2, true>(rows, words);
+    template <int FIRST, int END, class Use>
+    static __device__ __forceinline__ void on_index(int index, Use use) {
+        if constexpr (FIRST + 1 == END)
+            use.template operator()<FIRST>();
+        else if (index < (FIRST + END) / 2)
+            on_index<FIRST, (FIRST + END) / 2>(index, use);
+        else
+            on_index<(FIRST + END) / 2, END>(index, use);
     }
 
-    // A lane's values go by four adjacent channels, in its two rows by turns.
-    template <class T, bool MAY_WIDEN, class Sum>
-    __device__ __forceinline__ void finish_quantized(const MappedOutput &to, int channel, Sum *sums,
-                                                     uint32_t (&words)[16]) {
-        const auto sum_of = [&](int i) -> Sum & { return sums[i / 8 * 8 + i % 4 / 2 * 4 + i / 4 % 2 * 2 + i % 2]; };
-        float values[32];
-#pragma unroll
-        for (int i = 0; i < 32; i++) {
-            const int own = channel + i / 8 * 16 + threadIdx.x % 4 * 4;
-            values[i] = fmaf((float)sum_of(i), load_four(to.scaling.scales + own).at[i % 4],
-                             load_four(to.shift + own).at[i % 4]);
+    template <class T, bool MAY_WIDEN, int N>
+    __device__ __forceinline__ void finish_slot(const MappedOutput &to, float (&values)[N], uint32_t (&words)[16]) {
+        if constexpr (Element<T>::QUANTIZED) {
+            finish_scaled<T, MAY_WIDEN>(
+                to.scaling, to.activation, to.residual_place, values, words,
+                [&]<class R>(R) { move<sizeof(R), 4, false>(own_rows(64 * sizeof(R)), words); },
+                [&]<class R>(R) { move<sizeof(R), 4, true>(own_rows(64 * sizeof(R)), words); });
+        } else {
+            const uint32_t rows = own_rows(ROW_BYTES);
+            finish_sums<T>(
+                to.activation, to.residual_place, values,
+                [&](uint32_t *residual) { move<sizeof(T), 2, false>(rows, residual); }, words);
+            move<sizeof(T), 2, true>(rows, words);
         }
-        ring.await();
-        finish_scaled<T, MAY_WIDEN>(
-            to.scaling, to.activation, to.residual_place, values, words,
-            [&]<class R>(R) { move<sizeof(R), 4, false>(own_rows(64 * sizeof(R)), words); },
-            [&]<class R>(R) { move<sizeof(R), 4, true>(own_rows(64 * sizeof(R)), words); });
-        // The next wgmma seems to read the sums. This tells the compiler that their registers were free.
-#pragma unroll
-        for (int i = 0; i < 32; i++)
-            sum_of(i) = 0;
     }
 
     __device__ uint32_t own_rows(int row_bytes) const {
