@@ -63,7 +63,8 @@ typedef struct {
     float alpha, beta, min, max;
 } ci_activation;
 
-typedef enum { CI_NO_RESIDUAL, CI_BEFORE_ACTIVATION, CI_AFTER_ACTIVATION } ci_residual_place;
+/* As a gate, the residual multiplies the activation's result. */
+typedef enum { CI_NO_RESIDUAL, CI_BEFORE_ACTIVATION, CI_AFTER_ACTIVATION, CI_AS_GATE } ci_residual_place;
 
 /* A NaN passes through. */
 CI_INLINE float ci_clamp(float x, float low, float high) {

@@ -79,19 +79,22 @@ CI_DEVICE void finish_sums(const ci_activation &activation, ci_residual_place pl
             sums[i] += element_of<T>(residual, i);
     }
     activate_and_pack<T>(activation, sums, results);
-    if (place == CI_AFTER_ACTIVATION) {
-        load_residual(residual);
+    if (place < CI_AFTER_ACTIVATION)
+        return;
+    load_residual(residual);
+    const bool gates = place == CI_AS_GATE;
 #pragma unroll
-        for (int i = 0; i < CI_COUNT(residual); i++)
-            if constexpr (Element<T>::PAIRED)
-                results[i] = add_pairs<T>(results[i], residual[i]);
-            else
-                results[i] = __float_as_uint(element_of<T>(results, i) + element_of<T>(residual, i));
-    }
+    for (int i = 0; i < CI_COUNT(residual); i++)
+        if constexpr (Element<T>::PAIRED) {
+            results[i] = gates ? multiply_pairs<T>(results[i], residual[i]) : add_pairs<T>(results[i], residual[i]);
+        } else {
+            const float result = element_of<T>(results, i), other = element_of<T>(residual, i);
+            results[i] = __float_as_uint(gates ? result * other : result + other);
+        }
 }
 
 // The same for one value, with the exact functions.
 CI_DEVICE float finish_sum(const ci_activation &activation, ci_residual_place place, float sum, float residual) {
-    return place == CI_AFTER_ACTIVATION ? ci_activate(&activation, sum) + residual
-                                        : ci_activate(&activation, sum + residual);
+    const float result = ci_activate(&activation, place < CI_AFTER_ACTIVATION ? sum + residual : sum);
+    return place == CI_AS_GATE ? result * residual : place == CI_AFTER_ACTIVATION ? result + residual : result;
 }

@@ -23,7 +23,7 @@ struct Output {
 
     // For sums that started from a residual before the activation.
     __device__ ci_residual_place late_residual() const {
-        return residual_place == CI_AFTER_ACTIVATION ? CI_AFTER_ACTIVATION : CI_NO_RESIDUAL;
+        return residual_place == CI_BEFORE_ACTIVATION ? CI_NO_RESIDUAL : residual_place;
     }
 
     // These move a pixel's eight channels from `first` on, 16 bytes at a time, as far as those hold any below `end`.

@@ -105,7 +105,7 @@ static bool absorb(ci_step *step, unsigned takes, ci_product *p) {
         return false;
     ci_product next = *p;
     next.output = output;
-    if (!activated && ci_node_is(reader, "activation")) {
+    if (!activated && p->residual_place != CI_AS_GATE && ci_node_is(reader, "activation")) {
         next.activation = ci_activation_of(reader);
         const ci_function function = next.activation.function;
         if (function > CI_LAST_FUSED || (function != CI_IDENTITY && !(takes & CI_TAKE(function))))
@@ -116,6 +116,11 @@ static bool absorb(ci_step *step, unsigned takes, ci_product *p) {
         next.residual = as_pixels(step, other_operand(reader, seen), seen, p->out_channels);
         next.residual_place = activated ? CI_AFTER_ACTIVATION : CI_BEFORE_ACTIVATION;
         if (!next.residual.node || ends_rival(next.residual.node, p))
+            return false;
+    } else if (!added && takes & CI_TAKE_LATE_RESIDUAL && ci_node_is(reader, "mul") && !ci_product_is_quantized(p)) {
+        next.residual = as_pixels(step, other_operand(reader, seen), seen, p->out_channels);
+        next.residual_place = CI_AS_GATE;
+        if (!next.residual.node || next.residual.node->index >= seen->index) /* the later operand takes it */
             return false;
     } else {
         return false;
@@ -151,18 +156,25 @@ static bool suits_family(const ci_product *p, ci_pixels pixels) {
 
 bool ci_product_match_quantize(ci_step *step, ci_product *p) {
     const int covered = step->node_count;
-    ci_node *seen = last_view(step, p->output.node), *reader = ci_sole_reader(seen), *widened = p->residual.node;
+    ci_node *seen = last_view(step, p->output.node), *reader = ci_sole_reader(seen);
     const ci_pixels output = narrows(reader, seen) ? as_pixels(step, reader, seen, p->out_channels) : (ci_pixels){0};
-    ci_pixels residual = {0};
-    if (widened && ci_node_is(widened, "dequantize") && ci_sole_reader(widened))
-        residual = as_pixels(step, widened->inputs[0], widened, p->out_channels);
-    if (suits_family(p, output) && (!widened || (suits_family(p, residual) && ci_cover(step, widened))) &&
+    if (suits_family(p, output) && (!p->residual.node || ci_is_quantized(p->residual.node->tensor.dtype)) &&
         ci_cover(step, reader)) {
-        p->output = output, p->residual = residual;
+        p->output = output;
         return true;
     }
     step->node_count = covered;
     return false;
+}
+
+/* Reads the residual in 8 bits, if it was widened only for this product. */
+static void match_dequantize(ci_step *step, ci_product *p) {
+    ci_node *widened = p->residual.node;
+    if (!ci_node_is(widened, "dequantize") || !ci_sole_reader(widened))
+        return;
+    const ci_pixels residual = as_pixels(step, widened->inputs[0], widened, p->out_channels);
+    if (suits_family(p, residual) && ci_cover(step, widened))
+        p->residual = residual;
 }
 
 static void read_geometry(ci_node *head, ci_product *p) {
@@ -199,8 +211,10 @@ bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *
     while (absorb(step, takes, product))
         covered = step->node_count;
     step->node_count = covered; /* views that led nowhere */
-    if (ci_product_is_quantized(product))
+    if (ci_product_is_quantized(product)) {
+        match_dequantize(step, product);
         ci_product_match_quantize(step, product);
+    }
     return true;
 }
 

@@ -2,12 +2,12 @@
  *
  *     output = activation(scale * convolve(input) + shift + residual)
  *
- * The residual may come after the activation instead. Bias, batch norm and per-channel constants fold into `scale` and
- * `shift`. A dense layer is a 1x1 convolution over `batch` images of one pixel. Every fast implementation of either
- * layer, on any backend, starts from this.
+ * The residual may come after the activation instead, or multiply its result as a gate. Bias, batch norm and
+ * per-channel constants fold into `scale` and `shift`. A dense layer is a 1x1 convolution over `batch` images of one
+ * pixel. Every fast implementation of either layer, on any backend, starts from this.
  *
- * A quantised product reads 8 bits and keeps its weights' own, so its `scale` is applied to the sums. Its output and
- * residual are both in fp16, or both in 8 bits. */
+ * A quantised product reads 8 bits and keeps its weights' own, so its `scale` is applied to the sums. It has no gate,
+ * and if its output has 8 bits, so has its residual. */
 #pragma once
 
 #include "activation/activation.h"
@@ -37,7 +37,7 @@ typedef struct {
 } ci_product;
 
 /* What a caller can absorb besides folded layers: CI_TAKE(function) for each activation, and a residual before or after
- * it. */
+ * it, which includes a gate. */
 #define CI_TAKE(function) (1u << (function))
 #define CI_TAKE_CLAMPS (CI_TAKE(CI_RELU) | CI_TAKE(CI_RELU6) | CI_TAKE(CI_CLIP))
 #define CI_TAKE_ACTIVATIONS (CI_TAKE(CI_LAST_FUSED + 1) - 1)

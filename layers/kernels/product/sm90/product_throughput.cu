@@ -12,6 +12,7 @@ struct Params {
     Schedule schedule;
     Divisor columns; // of tiles; they vary fastest, so that tiles which read the same pixels run together
     int stages, slots;
+    int first_half_empty; // a tap's last step, if its second half lies past the channels; or -1
     const float *spreads; // or null
     int last_pixel;
     Prologue prologue;
@@ -91,23 +92,34 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                 spreads[i] = Element<T>::PAIRED && p.spreads ? p.spreads[min(row, p.last_pixel)] : 1;
             }
 
+            [[maybe_unused]] TilePrologue<T, BM> prologue = {p.prologue};
+            if constexpr (PROLOGUE)
+                prologue.start(corner(turn).y);
+
             // Multiply. A phase tells only neighbouring rounds apart, so a consumer must not look at the ring out of
             // turn.
             ring.seek((2 * done + consumer) % (2 * p.stages) * steps);
             barrier_wait(may_start(consumer), (done % 2) ^ (consumer == 0));
-            int previous = 0;
+            int previous = 0, half_empty = p.first_half_empty;
             for (int step = 0; step < steps; step++, ring.next()) {
                 const uint32_t stage = stages + ring.index * STAGE_BYTES;
                 const uint64_t a = swizzled_operand(stage), b = swizzled_operand(stage + BM * ROW_BYTES);
                 if constexpr (PROLOGUE)
-                    p.prologue.apply<T, BM>(ring, stage, step, 1 + consumer);
+                    prologue.apply(ring, stage, step);
                 else
                     ring.await();
-                wgmma_fence();
+                const auto multiply_parts = [&](int parts) { // of 32 bytes
+                    wgmma_fence();
 #pragma unroll
-                for (int i = 0; i < 4 * MI; i++)
-                    wgmma<T>(sums[i % MI], a + i % MI * SLOT_BYTES / 16 + i / MI * 2, b + i / MI * 2, step | i / MI);
-                wgmma_commit();
+                    for (int i = 0; i < parts * MI; i++)
+                        wgmma<T>(sums[i % MI], a + i % MI * SLOT_BYTES / 16 + i / MI * 2, b + i / MI * 2,
+                                 step | i / MI);
+                    wgmma_commit();
+                };
+                if (step == half_empty && step < p.operands.main_steps)
+                    multiply_parts(2), half_empty += p.operands.sources[0].chunks;
+                else
+                    multiply_parts(4);
                 wgmma_wait<1>();
                 if (step > 0)
                     ring.release(previous);
@@ -163,7 +175,7 @@ void offer_tiles(ci_step *step, State &s) {
     for (s.tile = 0; s.tile < CI_COUNT(TILES); s.tile++) {
         const Tile &tile = TILES[s.tile];
         const int64_t tiles = tile_count(c, tile), columns = ci_round_up(c.out_channels, tile.n);
-        if (!serves(tile, ci_product_input_type(&c)) || (s.params.prologue.norm && !takes_prologue(tile)) ||
+        if (!serves(tile, ci_product_input_type(&c)) || (s.params.prologue.exists() && !takes_prologue(tile)) ||
             tiles < device.multiprocessors / 4 || tiles > CI_MAX_PIXELS / 8 ||
             3 * columns > 4 * ci_round_up(c.out_channels, 64))
             continue;
@@ -175,7 +187,7 @@ void offer_tiles(ci_step *step, State &s) {
             double *work = describe_tile(step, c, tile.m, tile.n, device.rates.flops[ci_arithmetic_of(c.head)]);
             work[CI_WORK_BLOCKS] = (double)tiles / device.multiprocessors;
             work[CI_WORK_STEPS] = s.sum.steps(), work[CI_WORK_STAGES] = s.params.stages;
-            work[CI_WORK_LOADS] *= s.params.prologue.norm ? 1.3 : 1;
+            work[CI_WORK_LOADS] *= s.params.prologue.exists() ? 1.3 : 1;
             work[CI_WORK_OWN] = slots, work[CI_WORK_OTHER_TIME] = s.sum.patches.cost(step) + spread_cost(step, c);
             if (s.params.stages >= 2)
                 ci_offer_variant(step, ci_estimate(&ci_throughput_cost, work), "%dx%d slots %d", tile.m, tile.n, slots);
@@ -202,6 +214,8 @@ cinfer_status prepare(ci_step *step) {
     s.params.schedule = Schedule::of(step, tile_count(s.sum.main, tile));
     s.params.columns = Divisor::of(ci_ceil_div(s.sum.main.out_channels, tile.n));
     s.params.spreads = spreads_of(step, s.sum.main), s.params.last_pixel = (int)ci_product_pixels(&s.sum.main) - 1;
+    const int64_t tap_bytes = s.sum.main.in_channels * ci_dtype_size(ci_product_weight_type(&s.sum.main));
+    s.params.first_half_empty = (tap_bytes - 1) % ROW_BYTES < ROW_BYTES / 2 ? (int)(tap_bytes / ROW_BYTES) : -1;
     CI_TRY(s.params.prologue.prepare(step));
     return s.params.output.prepare(step, s.sum, s.params.operands, tile.m);
 }
@@ -217,8 +231,8 @@ cinfer_status run(ci_step *step) {
             constexpr int M = TILES[I].m, N = TILES[I].n;
             constexpr bool MAY = Element<T>::PAIRED && takes_prologue(TILES[I]);
             if constexpr (serves(TILES[I], DTYPE_OF<T>))
-                return launch(step, s.params.prologue.norm ? multiply<T, M, N, MAY> : multiply<T, M, N, false>, shape,
-                              s.params);
+                return launch(step, s.params.prologue.exists() ? multiply<T, M, N, MAY> : multiply<T, M, N, false>,
+                              shape, s.params);
             else
                 return CINFER_ERROR_UNSUPPORTED; // never offered
         });

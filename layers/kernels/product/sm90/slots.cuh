@@ -21,16 +21,17 @@ struct MappedOutput {
     // Also prepares the operands, whose filters must lie so that a lane's sums make whole words.
     cinfer_status prepare(ci_step *step, const Sum &sum, Operands &operands, int rows) {
         const ci_product &p = sum.main;
-        const bool narrow = ci_product_writes_8_bits(&p);
-        const ci_precision exact = narrow ? CI_INT8 : p.head->precision == CI_TF32 ? CI_FP32 : p.head->precision;
-        const int row_bytes = narrow ? ROW_BYTES / 2 : ROW_BYTES;
+        const auto row_bytes = [](ci_pixels pixels) {
+            return !pixels.node ? 0 : ci_is_quantized(pixels.node->tensor.dtype) ? ROW_BYTES / 2 : ROW_BYTES;
+        };
+        const ci_precision exact = p.head->precision == CI_TF32 ? CI_FP32 : p.head->precision;
         const auto map = [&](CUtensorMap *to, ci_pixels pixels) {
-            return map_pixels(to, ci_pixels_data(pixels), exact, pixels.pitch, ci_product_pixels(&p), p.out_channels,
-                              64, row_bytes);
+            return map_pixels(to, ci_pixels_data(pixels), row_bytes(pixels) < ROW_BYTES ? CI_INT8 : exact, pixels.pitch,
+                              ci_product_pixels(&p), p.out_channels, 64, row_bytes(pixels));
         };
         activation = p.activation;
         residual_place = p.residual_place;
-        residual_bytes = residual_place ? 64 * row_bytes : 0;
+        residual_bytes = 64 * row_bytes(p.residual);
         CI_TRY(map(&residual, p.residual));
         CI_TRY(map(&output, p.output));
         CI_TRY(ci_product_scaling(step, &p, &scaling));
@@ -192,7 +193,12 @@ struct Slots {
             finish_scaled<T, MAY_WIDEN>(
                 to.scaling, to.activation, to.residual_place, values, words,
                 [&]<class R>(R) { move<sizeof(R), 4, false>(own_rows(64 * sizeof(R)), words); },
-                [&]<class R>(R) { move<sizeof(R), 4, true>(own_rows(64 * sizeof(R)), words); });
+                [&]<class R>(R) {
+                    // Results that are wider than the residual overwrite other warps' rows of it.
+                    if (sizeof(R) == 2 && to.residual_bytes == SLOT_BYTES / 2)
+                        sync_threads(threadIdx.x / 128, 128);
+                    move<sizeof(R), 4, true>(own_rows(64 * sizeof(R)), words);
+                });
         } else {
             const uint32_t rows = own_rows(ROW_BYTES);
             finish_sums<T>(

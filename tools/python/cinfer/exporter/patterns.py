@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from . import ops
+from . import gates, ops
 from .graph import Array, Graph, Layer
 from .shapes import Shape, same_padding
 from .sizes import bounds, content, names_in, quotient
@@ -281,7 +281,7 @@ def _weighted_values(graph: Graph, weights: Value, values: Value, leading: Shape
     return ops.attention(graph, q, k, values, total, scale * q_scale * k_scale)
 
 
-_RULES = (_activation, _layer_norm, _affine, _frozen_batch_norm, _padded_window, _attention)
+_RULES = (_activation, _layer_norm, _affine, _frozen_batch_norm, _padded_window, _attention, *gates.RULES)
 
 
 def recognise(graph: Graph, x: View) -> Value:
