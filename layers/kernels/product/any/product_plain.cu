@@ -124,9 +124,9 @@ void propose(ci_step *step) {
     q.group_in = q.p.in_channels / q.p.groups;
     q.group_out = q.p.out_channels / q.p.groups;
     q.padded_in = (int)ci_round_up(q.group_in, 4);
-    const double depth = (double)q.p.kernel_h * q.p.kernel_w * q.padded_in;
+    const double taps = (double)q.p.kernel_h * q.p.kernel_w, depth = taps * q.padded_in;
     if (is_direct(q))
-        ci_offer_variant(step, 1 + depth * 0.02 + ci_plain_roofline(step, 0.15, 0.032), "direct");
+        ci_offer_variant(step, 1 + taps * 0.25 + depth * 0.02 + ci_plain_roofline(step, 0.15, 0.032), "direct");
     else
         ci_offer_variant(
             step, 1 + depth * 0.04 + ci_plain_roofline(step, 0.3, 0.4 * q.group_out / ci_round_up(q.group_out, TILE)),
