@@ -1,10 +1,15 @@
-/* The step between a group norm's two reductions and its last pass: from the statistics of each channel of each image
- * to the scale and shift that normalise it. */
+/* A group norm's attributes, and the step between its two reductions and its last pass: from the statistics of each
+ * channel of each image to the scale and shift that normalise it. */
 #pragma once
 
 #include "common/common.h"
 
 CI_C_BEGIN
+
+typedef struct {
+    int groups; /* 0 in an instance norm */
+    float eps;
+} ci_group_norm;
 
 /* Each array has a row of `pitch` floats for each image. */
 typedef struct {
@@ -18,19 +23,3 @@ typedef struct {
 cinfer_status ci_group_scales_on_gpu(ci_step *step, const ci_group_statistics *s);
 
 CI_C_END
-
-/* Sets the scale and shift of `count` channels of one group. */
-CI_INLINE void ci_group_scales(const ci_group_statistics *s, int64_t image, int64_t channel, int64_t count) {
-    const int64_t row = image * s->pitch, first = row + channel / s->group_size * s->group_size;
-    float mean = 0, variance = 0;
-    for (int64_t i = first; i < first + s->group_size; i++)
-        mean += s->means[i] - s->means[first];
-    mean = s->means[first] + mean / (float)s->group_size;
-    for (int64_t i = first; i < first + s->group_size; i++)
-        variance += s->squares[i] / s->pixels + (s->means[i] - mean) * (s->means[i] - mean);
-    const float scale = 1 / sqrtf(variance / (float)s->group_size + s->eps);
-    for (int64_t c = channel; c < channel + count; c++) {
-        s->scales[row + c] = s->weight ? s->weight[c] * scale : scale;
-        s->shifts[row + c] = (s->bias ? s->bias[c] : 0) - mean * s->scales[row + c];
-    }
-}
