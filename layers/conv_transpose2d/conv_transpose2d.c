@@ -1,6 +1,7 @@
 #include "conv_transpose2d/conv_transpose2d.h"
 
 #include "core/threads.h"
+#include "kernels/product/impls.h"
 
 extern const ci_impl ci_conv_transpose2d_packed, ci_conv_transpose2d_direct, ci_conv_transpose2d_tiled;
 
@@ -128,8 +129,9 @@ static const ci_impl plain = {.name = "conv_transpose2d_cpu",
                               .state_size = sizeof(ci_transposed),
                               .prepare = ci_transposed_prepare,
                               .run = run};
-static const ci_impl *const impls[] = {&plain, &ci_conv_transpose2d_packed,
-                                       CI_IF_CUDA(&ci_conv_transpose2d_direct, &ci_conv_transpose2d_tiled) NULL};
+static const ci_impl *const impls[] = {
+    &plain, &ci_conv_transpose2d_packed,
+    CI_IF_CUDA(&ci_conv_transpose2d_direct, &ci_conv_transpose2d_tiled, &ci_product_narrow) NULL};
 
 const ci_layer_type ci_conv_transpose2d_type = {
     .name = "conv_transpose2d",

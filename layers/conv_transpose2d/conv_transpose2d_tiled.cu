@@ -1,4 +1,5 @@
-// An ungrouped transposed convolution as matrix products, on tensor cores in 16 bits.
+// An ungrouped transposed convolution as matrix products, on tensor cores in 16 bits. There it serves the filters
+// that are too large for product_narrow.
 //
 // Output pixels a whole number of strides apart form a phase, and use the same taps. A block makes 64 channels of 64
 // pixels of one phase, so it never multiplies by the zeros between the spread-out input pixels.
@@ -168,12 +169,12 @@ void propose(ci_step *step) {
     const int64_t *weight = step->node->weights[0]->shape.dims, count = ci_shape_count(&output.shape);
     if (weight[1] != output.shape.dims[1] || count / weight[1] * ci_ceil_div(weight[1], TILE) >= 1 << 28)
         return;
-    const double filled =
-        (double)(weight[0] * weight[1]) / (double)(ci_round_up(weight[0], 32) * ci_round_up(weight[1], TILE));
+    const double filled = (double)(weight[0] * weight[1]) /
+                          (double)(padded_in(ci_transposed_of(step->node)) * ci_round_up(weight[1], TILE));
     if (output.dtype == CI_F32)
         ci_offer(step, ci_plain_roofline(step, 0.5, filled * 0.5));
     else if (multiplies_16_bits(step))
-        ci_offer(step, ci_roofline(step, 0.5, filled * 0.15));
+        ci_offer(step, ci_roofline(step, 0.5, filled * 0.1));
 }
 
 cinfer_status prepare(ci_step *step) {

@@ -2,8 +2,12 @@
 // tap, or on the zeros that fill a step. A block of this kernel loads its tile once, with its halo, a chunk of channels
 // at a time; a tap is then only an offset in ldmatrix's address, and one mma takes any two pieces of 8 channels.
 //
-// It also absorbs a nearest upsampling in front, by reading each pixel from where that would have.
+// It also absorbs a nearest upsampling in front, by reading each pixel from where that would have. And it runs two
+// layers that become such a convolution: a transposed one (phases.h), and a large strided filter over an image
+// (cells.cuh).
+#include "conv_transpose2d/phases.h"
 #include "kernels/parts/schedule.cuh"
+#include "kernels/product/any/cells.cuh"
 #include "kernels/product/tiles.cuh"
 #include "resize/resize.h"
 
@@ -25,6 +29,8 @@ struct Params {
     int chunks, slices;
     Divisor columns, across, down, tile_w, box_w, chunk_pieces;
     alignas(4) uint16_t offsets[MOST_SLICES][2]; // of a slice's two pieces from the window's corner, in pieces
+    ci_phases phases;                            // zeroed, unless the convolution is transposed
+    Divisor phase_channels, cell_w;
 };
 
 struct Tile {
@@ -87,22 +93,55 @@ CI_DEVICE void multiply(float (&sums)[MI][2 * PAIRS][4], const Params &p, const 
     }
 }
 
+// Where one of this lane's rows of sums lies in the image. False if it is outside the image or the tile.
+CI_DEVICE bool locate(const Params &p, const Tile &tile, int row, int &y, int &x) {
+    uint32_t line = threadIdx.x / 32 * WARP_PIXELS + 8 * row + threadIdx.x % 32 / 4;
+    x = tile.x + p.tile_w.take_remainder(line), y = tile.y + line;
+    return (int)line < p.tile_h && y < p.out_h && x < p.out_w;
+}
+
+// A transposed convolution's rows are cells, and each four of its filters belong to one pixel of those.
+template <class T, int PAIRS>
+CI_DEVICE void store_phases(const uint32_t *words, const Params &p, const Tile &tile, int filter) {
+    const ci_phases &s = p.phases;
+    int down[PAIRS], right[PAIRS];
+    T *channels[PAIRS];
+#pragma unroll
+    for (int j = 0; j < PAIRS; j++) {
+        uint32_t phase = filter + 16 * j;
+        channels[j] = (T *)p.output.data + p.phase_channels.take_remainder(phase);
+        right[j] = p.cell_w.take_remainder(phase) - s.left;
+        down[j] = (int)phase < s.cell_h ? (int)phase - s.top : s.height; // past the last filter, no row exists
+    }
+#pragma unroll
+    for (int row = 0; row < 2 * MI; row++) {
+        int cell_y, cell_x;
+        const bool exists = locate(p, tile, row, cell_y, cell_x);
+#pragma unroll
+        for (int j = 0; j < PAIRS; j++, words += 2) {
+            const uint32_t y = cell_y * s.cell_h + down[j], x = cell_x * s.cell_w + right[j];
+            if (exists && y < (uint32_t)s.height && x < (uint32_t)s.width)
+                *(uint2 *)(channels[j] + ((tile.image * s.height + y) * s.width + x) * p.output.pitch) =
+                    make_uint2(words[0], words[1]);
+        }
+    }
+}
+
 template <class T, int PAIRS>
 CI_DEVICE void finish(const float (&sums)[MI][2 * PAIRS][4], const Params &p, const Tile &tile, int channel) {
     constexpr int QUADS = 2 * MI * PAIRS;
     const Output &o = p.output;
-    int pixels[2 * MI];
+    // Visits the place of each four channels that this lane has, and says whether it exists.
+    const auto for_quads = [&](const void *data, int64_t pitch, auto visit) {
 #pragma unroll
-    for (int row = 0; row < 2 * MI; row++) {
-        uint32_t y = threadIdx.x / 32 * WARP_PIXELS + 8 * row + threadIdx.x % 32 / 4;
-        const int x = tile.x + p.tile_w.take_remainder(y);
-        pixels[row] = (int)y < min(p.tile_h, p.out_h - tile.y) && x < p.out_w
-                          ? (tile.image * p.out_h + tile.y + (int)y) * p.out_w + x
-                          : -1;
-    }
-    const auto exists = [&](int quad) { return pixels[quad / PAIRS] >= 0 && channel + quad % PAIRS * 16 < o.channels; };
-    const auto place = [&](const void *data, int64_t pitch, int quad) {
-        return (uint2 *)((T *)data + pixels[quad / PAIRS] * pitch + channel + quad % PAIRS * 16);
+        for (int row = 0; row < 2 * MI; row++) {
+            int y, x;
+            const bool exists = locate(p, tile, row, y, x);
+            T *pixel = (T *)data + (((uint32_t)tile.image * p.out_h + y) * p.out_w + x) * pitch + channel;
+#pragma unroll
+            for (int j = 0; j < PAIRS; j++)
+                visit(row * PAIRS + j, exists && channel + 16 * j < o.channels, (uint2 *)(pixel + 16 * j));
+        }
     };
     float values[4 * QUADS];
     uint32_t words[2 * QUADS];
@@ -110,17 +149,18 @@ CI_DEVICE void finish(const float (&sums)[MI][2 * PAIRS][4], const Params &p, co
     for (int i = 0; i < 4 * QUADS; i++)
         values[i] = sums[i / 4 / PAIRS / 2][i / 4 % PAIRS * 2 + i / 2 % 2][i / 4 / PAIRS % 2 * 2 + i % 2];
     const auto residual = [&](uint32_t *to) {
-#pragma unroll
-        for (int quad = 0; quad < QUADS; quad++) {
-            const uint2 pair = exists(quad) ? *place(o.residual, o.residual_pitch, quad) : uint2{};
+        for_quads(o.residual, o.residual_pitch, [&](int quad, bool exists, const uint2 *from) {
+            const uint2 pair = exists ? *from : uint2{};
             to[2 * quad] = pair.x, to[2 * quad + 1] = pair.y;
-        }
+        });
     };
     finish_sums<T>(o.activation, o.residual_place, values, residual, words);
-#pragma unroll
-    for (int quad = 0; quad < QUADS; quad++)
-        if (exists(quad))
-            *place(o.data, o.pitch, quad) = make_uint2(words[2 * quad], words[2 * quad + 1]);
+    if (p.phases.channels)
+        return store_phases<T, PAIRS>(words, p, tile, channel);
+    for_quads(o.data, o.pitch, [&](int quad, bool exists, uint2 *to) {
+        if (exists)
+            *to = make_uint2(words[2 * quad], words[2 * quad + 1]);
+    });
 }
 
 // A block makes 16 * PAIRS channels of one tile. Other blocks on its multiprocessor work while it waits for a chunk.
@@ -174,6 +214,8 @@ struct State {
     ci_product product;
     ci_pixels source;
     int zoom_bits;
+    ci_phases phases;
+    Cells cells;
     Variant variant;
 };
 
@@ -197,7 +239,8 @@ struct Layout {
 };
 
 // Infinite for a variant that doesn't fit. A step of ci_narrow_cost is a chunk.
-double estimate(ci_step *step, const ci_product &c, const Variant &v) {
+double estimate(ci_step *step, const State &s, const Variant &v) {
+    const ci_product &c = s.product;
     const ci_device &device = step->context->device;
     const Layout l(c, v);
     if (l.slices > MOST_SLICES || l.shape.shared_bytes > ci_min(device.shared_bytes, 99 << 10) || l.blocks > INT32_MAX)
@@ -213,6 +256,7 @@ double estimate(ci_step *step, const ci_product &c, const Variant &v) {
     work[CI_WORK_RESIDENT] = (double)ci_max(
         ci_min(device.multiprocessor_shared_bytes / (l.shape.shared_bytes + 1024), resident_warps / warps), 1);
     work[CI_WORK_STEPS] = l.chunks, work[CI_WORK_STAGES] = warps;
+    work[CI_WORK_OTHER_TIME] = s.cells.patches.cost(step);
     return ci_estimate(&ci_narrow_cost, work);
 }
 
@@ -229,12 +273,12 @@ void offer_tiles(ci_step *step, State &s) {
                 const int tile_w = balanced(c.out_w, width);
                 const Variant v = {balanced(c.out_h, warps * WARP_PIXELS / tile_w), tile_w, pairs,
                                    balanced(pieces, chunk)};
-                if (const double cost = estimate(step, c, v); cost < least)
+                if (const double cost = estimate(step, s, v); cost < least)
                     least = cost, s.variant = v;
             }
         const Variant &v = s.variant;
         if (least < INFINITY && memcmp(&v, &previous, sizeof v) != 0)
-            ci_offer_variant(step, estimate(step, c, previous = v), "%dx%d by %d chunk %d", v.tile_h, v.tile_w,
+            ci_offer_variant(step, estimate(step, s, previous = v), "%dx%d by %d chunk %d", v.tile_h, v.tile_w,
                              16 * v.pairs, 8 * v.chunk_pieces);
     }
 }
@@ -254,17 +298,29 @@ bool absorb_upsampling(ci_step *step, State &s) {
     return false;
 }
 
+bool fits(const ci_product &c) {
+    return c.groups == 1 && (int64_t)c.kernel_h * c.kernel_w <= MOST_SLICES && c.in_channels <= 4096 &&
+           ci_max(c.stride_h, c.stride_w) <= 4 && ci_max(c.dilation_h, c.dilation_w) <= 8 &&
+           (double)c.in_h * c.in_w * (double)c.input.pitch <= INT32_MAX;
+}
+
+// Other kernels are better at a pointwise or wide convolution, but none of them takes a transposed one.
+bool match(ci_step *step, State &s) {
+    ci_product &c = s.product;
+    if (ci_node_is(step->node, "conv_transpose2d"))
+        return ci_phases_match(step, &c, &s.phases);
+    if (!ci_product_match(step, step->node, CI_TAKE_ALL, &c) || (c.kernel_h == 1 && c.kernel_w == 1) ||
+        c.out_channels > 96)
+        return false;
+    s.cells.match(step, c);
+    return true;
+}
+
 void propose(ci_step *step) {
     State &s = *(State *)step->state;
-    const ci_product &c = s.product;
-    if (!multiplies_16_bits(step) || !ci_product_match(step, step->node, CI_TAKE_ALL, &s.product))
+    if (!multiplies_16_bits(step) || !match(step, s) || !fits(s.product))
         return;
-    const int64_t taps = (int64_t)c.kernel_h * c.kernel_w;
-    if (c.groups > 1 || taps == 1 || taps > MOST_SLICES || c.out_channels > 96 || c.in_channels > 4096 ||
-        ci_max(c.stride_h, c.stride_w) > 4 || ci_max(c.dilation_h, c.dilation_w) > 8 ||
-        (double)c.in_h * c.in_w * (double)c.input.pitch > INT32_MAX)
-        return;
-    s.source = c.input;
+    s.source = s.product.input;
     offer_tiles(step, s);
     if (absorb_upsampling(step, s))
         offer_tiles(step, s);
@@ -293,8 +349,12 @@ void pack_filter(void *argument, int k, const float *filter, int64_t count) {
 }
 
 cinfer_status pack_filters(const void *state, void *memory) {
-    Packing packing = {*(const State *)state, (char *)memory};
-    return ci_product_visit_filters(&packing.state.product, 8, pack_filter, &packing);
+    const State &s = *(const State *)state;
+    Packing packing = {s, (char *)memory};
+    if (s.cells.patches.source)
+        return s.cells.visit_filters(8, pack_filter, &packing);
+    return (s.phases.channels ? ci_phases_visit_filters : ci_product_visit_filters)(&s.product, 8, pack_filter,
+                                                                                    &packing);
 }
 
 cinfer_status prepare(ci_step *step) {
@@ -303,7 +363,7 @@ cinfer_status prepare(ci_step *step) {
     const Variant &v = s.variant;
     const Layout l(c, v);
     Params &p = s.params;
-    p = {(const uint4 *)ci_pixels_data(s.source),
+    p = {(const uint4 *)(s.cells.patches.source ? step->scratch : ci_pixels_data(s.source)),
          nullptr,
          Output::of(c),
          Schedule::of(step, l.blocks),
@@ -338,15 +398,18 @@ cinfer_status prepare(ci_step *step) {
                   slot = tap / c.kernel_w * c.dilation_h * l.box_w + tap % c.kernel_w * c.dilation_w;
         p.offsets[i / 2][i % 2] = (uint16_t)(slot * l.slot_bytes / 16 + place % v.chunk_pieces);
     }
-    char tag[32];
-    snprintf(tag, sizeof tag, "chunks of %d by %d", v.chunk_pieces, v.pairs);
+    if (s.phases.channels)
+        p.phases = s.phases, p.phase_channels = Divisor::of(s.phases.channels), p.cell_w = Divisor::of(s.phases.cell_w);
+    char tag[48];
+    snprintf(tag, sizeof tag, "%d taps in chunks of %d by %d", c.kernel_h * c.kernel_w, v.chunk_pieces, v.pairs);
     CI_TRY(ci_product_constant(step, &c, tag, (size_t)l.columns * l.chunks * l.slices * v.pairs * FRAGMENT_BYTES,
                                pack_filters, &s, (const void **)&p.weights));
-    return ci_product_shift(step, &c, &p.output.shift);
+    return (s.phases.channels ? ci_phases_shift : ci_product_shift)(step, &c, &p.output.shift);
 }
 
 cinfer_status run(ci_step *step) {
     const State &s = *(State *)step->state;
+    CI_TRY(s.cells.patches.gather(step));
     return with_16_bits(step->node->tensor.dtype, [&]<class T>() {
         return with_index<3>(s.variant.pairs - 1, [&]<int I>() {
             return launch(step, convolve<T, I + 1>, Layout(s.product, s.variant).shape, s.params);
