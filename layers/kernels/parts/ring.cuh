@@ -45,8 +45,10 @@ struct Ring {
         if (++index == size)
             index = 0, phase ^= 1;
     }
-    // To where a thread is after this many stages.
-    __device__ void seek(uint32_t position) { index = position % size, phase = position / size % 2; }
+    __device__ void skip(uint32_t stages) {
+        const uint32_t position = index + stages;
+        index = position % size, phase ^= position / size % 2;
+    }
 
     // The producer waits until the stage is free, and gets the barrier to which its copies must deliver `bytes`.
     __device__ uint32_t acquire(int bytes) const {

@@ -218,6 +218,21 @@ bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *
     return true;
 }
 
+/* Gives the first tap that stays. One does, whatever the padding. */
+static int trim_axis(int in, int out, int stride, int dilation, int *kernel, int *pad) {
+    const int64_t reach = (int64_t)(out - 1) * stride;
+    const int last = (int)ci_min(((int64_t)in - 1 + *pad) / dilation, *kernel - 1);
+    const int first = (int)ci_min(ci_min(ci_ceil_div(ci_max(*pad - reach, 0), dilation), *pad / dilation), last);
+    *kernel = last + 1 - first;
+    *pad -= first * dilation;
+    return first;
+}
+
+void ci_product_trim(ci_product *p) {
+    p->first_tap_h = trim_axis(p->in_h, p->out_h, p->stride_h, p->dilation_h, &p->kernel_h, &p->pad_top);
+    p->first_tap_w = trim_axis(p->in_w, p->out_w, p->stride_w, p->dilation_w, &p->kernel_w, &p->pad_left);
+}
+
 bool ci_product_match_shortcut(ci_step *step, ci_product *product, ci_product *shortcut) {
     ci_node *head = product->residual_place == CI_BEFORE_ACTIVATION ? product->residual.node : NULL;
     while (head && ci_sole_reader(head) && ci_node_is(head, "batch_norm"))

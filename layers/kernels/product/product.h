@@ -29,6 +29,7 @@ typedef struct {
     int batch, groups;                 /* batch times height times width is at most 2^30, in and out */
     int in_h, in_w, in_channels, out_h, out_w, out_channels;
     int kernel_h, kernel_w, stride_h, stride_w, dilation_h, dilation_w, pad_top, pad_left;
+    int first_tap_h, first_tap_w; /* of the layer's filter; see ci_product_trim */
     const ci_node *folded[CI_MAX_FOLDED];
     int folded_count;
     const ci_node *norm;      /* see ci_product_match_norm; usually NULL */
@@ -50,6 +51,10 @@ typedef struct {
  * layer, is quantised without CI_TAKE_8_BITS, or can't be covered. Where two products meet in one addition, the later
  * one takes it. */
 bool ci_product_match(ci_step *step, ci_node *head, unsigned takes, ci_product *product);
+
+/* For a kernel that gets its weights from ci_product_visit_filters: drops the rows and columns of the filter that meet
+ * nothing but padding, as those of a large dilation do on a small image. */
+void ci_product_trim(ci_product *product);
 
 /* Covers the convolution that gives the product's residual, if nothing else reads it, and takes the residual away.
  * The two are then one longer sum. */

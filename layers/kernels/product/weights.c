@@ -60,6 +60,10 @@ uint64_t ci_hash_product(uint64_t hash, const ci_product *product) {
         const float units[] = {product->input.node->tensor.quantum, gain_of(product)};
         hash = ci_hash(hash, units, sizeof units);
     }
+    if (product->head) {
+        const int taps[] = {product->first_tap_h, product->first_tap_w, product->kernel_h, product->kernel_w};
+        hash = ci_hash(hash, taps, sizeof taps);
+    }
     return ci_hash_node(ci_hash_node(hash, product->norm), product->head);
 }
 
@@ -93,10 +97,13 @@ static void centre_filter(float *filter, int64_t count, ci_dtype dtype, void *sp
 cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, ci_filter_visit visit, void *argument) {
     const int64_t channels = product->in_channels / product->groups, padded = ci_round_up(channels, multiple);
     const int64_t taps = (int64_t)product->kernel_h * product->kernel_w;
-    float *stored = calloc((size_t)(taps * (channels + padded) + channels), sizeof *stored);
+    const ci_shape *shape = &product->head->weights[0]->shape;
+    const int64_t width = shape->rank == 4 ? shape->dims[3] : 1,
+                  all_taps = shape->rank == 4 ? shape->dims[2] * width : 1;
+    float *stored = calloc((size_t)(all_taps * channels + taps * padded + channels), sizeof *stored);
     if (!stored)
         return ci_no_memory();
-    float *filter = stored + taps * channels, *norm_weight = NULL;
+    float *filter = stored + all_taps * channels, *norm_weight = NULL;
     if (product->norm && product->norm->weights[0])
         ci_weight_read(product->norm->weights[0], 0, channels, norm_weight = filter + taps * padded);
     for (int k = 0; k < product->out_channels; k++) {
@@ -106,10 +113,13 @@ cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, 
             weight.scales = NULL;
         else
             fold_channel(product, k, &scale, &shift);
-        ci_weight_read(&weight, k * channels * taps, channels * taps, stored);
-        for (int64_t tap = 0; tap < taps; tap++)
+        ci_weight_read(&weight, k * channels * all_taps, channels * all_taps, stored);
+        for (int64_t tap = 0; tap < taps; tap++) {
+            const int64_t y = product->first_tap_h + tap / product->kernel_w,
+                          x = product->first_tap_w + tap % product->kernel_w;
             for (int64_t c = 0; c < channels; c++)
-                filter[tap * padded + c] = scale * stored[c * taps + tap];
+                filter[tap * padded + c] = scale * stored[c * all_taps + y * width + x];
+        }
         for (int64_t c = 0; norm_weight && c < channels; c++)
             filter[c] *= norm_weight[c];
         if (product->norm)

@@ -162,6 +162,7 @@ void propose(ci_step *step) {
     if (!ci_product_match(step, step->node,
                           CI_TAKE_ALL | (ci_arithmetic_of(step->node) == CI_INT8 ? CI_TAKE_8_BITS : 0), &s.main))
         return;
+    ci_product_trim(&s.main);
     s.patches.match(step, s.main);
     if (!suits(s.main))
         return;

@@ -47,6 +47,7 @@ bool Sum::match(ci_step *step, ci_node *head) {
     if (!step->context->device.hopper || step->node->precision == CI_FP32 ||
         !ci_product_match(step, head, CI_TAKE_ALL | CI_TAKE_8_BITS, &main))
         return false;
+    ci_product_trim(&main);
     if (head == step->node)
         patches.match(step, main);
     return suits(main);
@@ -71,6 +72,8 @@ cinfer_status Operands::prepare(ci_step *step, const Sum &sum, int rows, ci_filt
     steps = sum.steps();
     out_w = Divisor::of(sum.main.out_w);
     out_h = Divisor::of(sum.main.out_h);
+    in_h = sum.main.in_h, kernel_h = sum.main.kernel_h, dilation_h = Divisor::of(sum.main.dilation_h);
+    skips = !sum.shortcut.head && (int64_t)sum.main.pad_top * sum.main.out_w >= 2 * rows * sum.main.stride_h;
     CI_TRY(
         make_source(sources[0], sum.main, sum.patches.source ? step->scratch : ci_pixels_data(sum.main.input), rows));
     if (sum.shortcut.head)

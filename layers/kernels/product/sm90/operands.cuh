@@ -40,9 +40,26 @@ struct Operands {
     int64_t step_bytes;
     int main_steps, steps;
     Divisor out_w, out_h;
+    int in_h, kernel_h;
+    Divisor dilation_h;
+    bool skips; // some tiles may need only some of the filter's rows
 
     // For tiles of `rows` pixels. It also gives the shift.
     cinfer_status prepare(ci_step *step, const Sum &sum, int rows, ci_filter_order order, const float **shift);
+
+    // The steps that a tile needs: all but the filter's first and last rows, where those meet only padding.
+    __device__ int2 steps_for(int first_pixel, int rows) const {
+        if (!skips)
+            return make_int2(0, steps);
+        uint32_t first = out_w.quotient(first_pixel), last = out_w.quotient(first_pixel + rows - 1);
+        const int top = out_h.take_remainder(first), bottom = out_h.take_remainder(last);
+        if (first != last) // image
+            return make_int2(0, steps);
+        const Source &s = sources[0];
+        const int above = max(s.pad_top - bottom * s.stride_h, 0), below = max(in_h + s.pad_top - top * s.stride_h, 1);
+        const int end = min((int)dilation_h.quotient(below - 1) + 1, kernel_h), row_steps = s.kernel_w * s.chunks;
+        return make_int2(min((int)dilation_h.quotient(above + s.dilation_h - 1), end - 1) * row_steps, end * row_steps);
+    }
 
     __device__ const char *weights_at(int step, int channel) const {
         return weights + step * step_bytes + channel * ROW_BYTES;

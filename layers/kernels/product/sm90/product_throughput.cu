@@ -39,7 +39,11 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
         const int column = p.columns.take_remainder(row);
         return make_int2(column * BN, row * BM);
     };
-    const int first_turn = blockIdx.x + consumer * gridDim.x, turn_step = 2 * gridDim.x, steps = p.operands.steps;
+    const int first_turn = blockIdx.x + consumer * gridDim.x, turn_step = 2 * gridDim.x;
+    const auto steps_of = [&](int turn) {
+        const int2 range = p.operands.steps_for(corner(turn).y, BM);
+        return range.y - range.x;
+    };
     Slots slots(barriers.slots, stages + p.stages * STAGE_BYTES, p.slots, consumer);
     Ring ring(barriers.stages, p.stages);
 
@@ -62,8 +66,8 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
         if (warp == 0 && elected()) {
             // Fetch: every tile's steps, for both consumers.
             for (int turn = blockIdx.x; turn < p.schedule.tiles; turn += gridDim.x) {
-                const int2 at = corner(turn);
-                for (Cursor<T> cursor(p.operands, at.y); cursor.step < steps; ring.next()) {
+                const int2 at = corner(turn), range = p.operands.steps_for(at.y, BM);
+                for (Cursor<T> cursor(p.operands, at.y, range.x); cursor.step < range.y; ring.next()) {
                     const uint32_t stage = stages + ring.index * STAGE_BYTES;
                     const char *weights = p.operands.weights_at(cursor.step, at.x);
                     const uint32_t full = ring.acquire(STAGE_BYTES);
@@ -98,7 +102,9 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
 
             // Multiply. A phase tells only neighbouring rounds apart, so a consumer must not look at the ring out of
             // turn.
-            ring.seek((2 * done + consumer) % (2 * p.stages) * steps);
+            if (turn >= (int)gridDim.x)
+                ring.skip(steps_of(turn - gridDim.x));
+            const int steps = steps_of(turn);
             barrier_wait(may_start(consumer), (done % 2) ^ (consumer == 0));
             int previous = 0, half_empty = p.first_half_empty;
             for (int step = 0; step < steps; step++, ring.next()) {
