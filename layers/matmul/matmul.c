@@ -57,7 +57,7 @@ static double flops(const ci_node *node) {
     return 2.0 * (double)ci_shape_count(&node->tensor.shape) * (double)ci_matmul_task_of(node).depth;
 }
 
-extern const ci_impl ci_matmul_cpu, ci_matmul_packed, ci_matmul_tiled;
+extern const ci_impl ci_matmul_cpu, ci_matmul_packed, ci_matmul_tiled, ci_matmul_mma;
 
 const ci_layer_type ci_matmul_type = {
     .name = "matmul",
@@ -67,5 +67,6 @@ const ci_layer_type ci_matmul_type = {
     .shape = shape,
     .layout = CI_LAYOUT_FRESH,
     .flops = flops,
-    .impls = (const ci_impl *const[]){&ci_matmul_cpu, &ci_matmul_packed, CI_IF_CUDA(&ci_matmul_tiled) NULL},
+    .impls =
+        (const ci_impl *const[]){&ci_matmul_cpu, &ci_matmul_packed, CI_IF_CUDA(&ci_matmul_tiled, &ci_matmul_mma) NULL},
 };
