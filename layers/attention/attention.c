@@ -11,10 +11,16 @@ static const ci_attr attrs[] = {
     {0},
 };
 
-static bool broadcasts_to(const ci_shape *from, const ci_shape *to) {
-    bool fits = from->rank <= to->rank;
-    for (int i = 1; fits && i <= from->rank; i++)
-        fits = from->dims[from->rank - i] == 1 || from->dims[from->rank - i] == to->dims[to->rank - i];
+static int64_t mask_period(const ci_node *node) {
+    const ci_shape *mask = node->input_count > 3 ? &node->inputs[3]->tensor.shape : NULL;
+    return mask && mask->rank == 4 ? mask->dims[0] : 1;
+}
+
+static bool mask_fits(const ci_node *node, const ci_shape *scores) {
+    const ci_shape *mask = &node->inputs[3]->tensor.shape;
+    bool fits = mask->rank <= 4 && scores->dims[0] % mask_period(node) == 0;
+    for (int i = 1; fits && i <= ci_min(mask->rank, 3); i++)
+        fits = mask->dims[mask->rank - i] == 1 || mask->dims[mask->rank - i] == scores->dims[4 - i];
     return fits;
 }
 
@@ -31,7 +37,7 @@ static cinfer_status shape(ci_node *node) {
                        ci_shape_text(q).text, ci_shape_text(k).text, ci_shape_text(v).text);
 
     const ci_shape scores = {4, {q->dims[0], q->dims[1], q->dims[2], k->dims[2]}};
-    if (node->input_count > 3 && !broadcasts_to(&node->inputs[3]->tensor.shape, &scores))
+    if (node->input_count > 3 && !mask_fits(node, &scores))
         return ci_fail(CINFER_ERROR_FORMAT, "its mask is %s, which does not broadcast to the scores' %s",
                        ci_shape_text(&node->inputs[3]->tensor.shape).text, ci_shape_text(&scores).text);
 
@@ -40,7 +46,7 @@ static cinfer_status shape(ci_node *node) {
     return CINFER_OK;
 }
 
-static ci_heads heads_of(const ci_tensor *tensor) {
+ci_heads ci_heads_of(const ci_tensor *tensor) {
     int64_t strides[4] = {0};
     for (int axis = 0; axis < tensor->shape.rank; axis++)
         strides[4 - tensor->shape.rank + axis] = tensor->shape.dims[axis] > 1 ? tensor->strides[axis] : 0;
@@ -58,14 +64,15 @@ ci_attention_task ci_attention_task_of(const ci_node *node) {
         .keys = v[2],
         .size = q[3],
         .value_size = v[3],
+        .mask_period = mask_period(node),
         .scale = attention->scale > 0 ? attention->scale : 1 / sqrtf((float)q[3]),
         .causal = attention->causal,
         .masked = masked,
-        .query = heads_of(&node->inputs[0]->tensor),
-        .key = heads_of(&node->inputs[1]->tensor),
-        .value = heads_of(&node->inputs[2]->tensor),
-        .mask = masked ? heads_of(&node->inputs[3]->tensor) : (ci_heads){0},
-        .output = heads_of(&node->tensor),
+        .query = ci_heads_of(&node->inputs[0]->tensor),
+        .key = ci_heads_of(&node->inputs[1]->tensor),
+        .value = ci_heads_of(&node->inputs[2]->tensor),
+        .mask = masked ? ci_heads_of(&node->inputs[3]->tensor) : (ci_heads){0},
+        .output = ci_heads_of(&node->tensor),
     };
 }
 
@@ -80,7 +87,8 @@ extern const ci_impl ci_attention_cpu, ci_attention_packed, ci_attention_tiled, 
 const ci_layer_type ci_attention_type = {
     .name = "attention",
     .help = "Scaled dot-product attention over queries, keys and values, each [batch, heads, tokens, size]. A fourth "
-            "input is a mask, which is broadcast and added to the scores. A query that sees no key gives zeros.",
+            "input is a mask, which is broadcast and added to the scores. If it has four axes, the first may be any "
+            "divisor of the batch, along which it then repeats. A query that sees no key gives zeros.",
     .min_inputs = 3,
     .max_inputs = 4,
     .attrs = attrs,

@@ -23,6 +23,7 @@ typedef struct {
 /* A node's attributes, sizes and tensors. The pointers are those of the moment. */
 typedef struct {
     int64_t batch, heads, queries, keys, size, value_size;
+    int64_t mask_period; /* the mask repeats along the batch after this many */
     float scale;
     bool causal, masked;
     ci_heads query;  /* queries by size */
@@ -32,6 +33,7 @@ typedef struct {
     ci_heads output; /* queries by value_size */
 } ci_attention_task;
 
+ci_heads ci_heads_of(const ci_tensor *tensor);
 ci_attention_task ci_attention_task_of(const ci_node *node);
 
 extern const ci_layer_type ci_attention_type;
@@ -40,4 +42,8 @@ CI_C_END
 
 CI_INLINE int64_t ci_heads_offset(const ci_heads *tensor, int64_t batch, int64_t head, int64_t row) {
     return batch * tensor->batch + head * tensor->head + row * tensor->row;
+}
+
+CI_INLINE int64_t ci_mask_offset(const ci_attention_task *task, int64_t batch, int64_t head, int64_t query) {
+    return ci_heads_offset(&task->mask, batch % task->mask_period, head, query);
 }

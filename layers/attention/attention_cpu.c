@@ -26,8 +26,7 @@ static void attend(void *argument, int64_t item, int thread) {
             product += (double)query[i * t->query.column] * key[k * t->key.row + i * t->key.column];
         scores[k] = t->scale * product;
         if (t->masked)
-            scores[k] +=
-                ((const float *)t->mask.data)[ci_heads_offset(&t->mask, batch, head, row) + k * t->mask.column];
+            scores[k] += ((const float *)t->mask.data)[ci_mask_offset(t, batch, head, row) + k * t->mask.column];
         largest = fmax(largest, scores[k]);
     }
 

@@ -1,13 +1,22 @@
 // Fused attention with mma.sync, in any type. A warp takes 16 or 32 queries and a chunk of keys in each round.
 // Where queries are too few to fill the device, several warps share the same ones and divide the keys.
+#include "attention/mask.cuh"
 #include "attention/softmax.cuh"
+#include "kernels/parts/word_copy.cuh"
 
 namespace {
 
 constexpr int MAX_WARPS = 8;
 
+constexpr struct Variant {
+    int tiles, query_warps, key_warps; // of a warp; the most that a block may have; those that divide the keys
+} VARIANTS[] = {{2, 8, 1}, {2, 4, 1}, {1, 8, 1}, {1, 4, 1}, {1, 4, 2}, {1, 2, 2}, {1, 2, 4}, {1, 1, 4}};
+
 struct Params {
     ci_attention_task task;
+    Mask mask;
+    Variant variant;
+    bool by_words; // rows lie on 4 bytes, but not on 16
     Divisor query_blocks, heads, query_warps;
     int key_warps, stages; // with two, the next round's keys and values travel during this one
 };
@@ -27,10 +36,12 @@ struct RowCopy {
     const T *from;
     int64_t stride;
     uint32_t to;
-    int count;
+    int count, words; // rows; and a row's words if they travel one by one, else 0
 
-    __device__ RowCopy(uint32_t tile, const ci_heads &h, int batch, int head, int64_t rows, int64_t columns) {
-        const int row = threadIdx.x / LANES, column = threadIdx.x % LANES * Element<T>::LANES;
+    __device__ RowCopy(uint32_t tile, const ci_heads &h, int batch, int head, int64_t rows, int columns,
+                       bool by_words) {
+        const int row = threadIdx.x / LANES, column = threadIdx.x % LANES * (by_words ? 4 : 16) / sizeof(T);
+        words = by_words ? columns * sizeof(T) / 4 : 0;
         from = (const T *)h.data + ci_heads_offset(&h, batch, head, row) + column;
         stride = h.row;
         to = tile + row * PITCH + sizeof(T) * column;
@@ -50,7 +61,18 @@ struct RowCopy {
         const int step = blockDim.x / LANES;
         const T *source = from + first * stride;
         uint32_t target = to + stage_offset;
-        if (threadIdx.x % LANES * 16 < BYTES)
+        if (words)
+#pragma unroll 1
+            for (int row = threadIdx.x / LANES; row < rows;
+                 row += step, source += step * stride, target += step * PITCH)
+#pragma unroll
+                for (int word = 0; word < BYTES / 4; word += LANES) {
+                    const int own = word + threadIdx.x % LANES;
+                    if (own < BYTES / 4)
+                        copy_word_async_if(target + 4 * word, (const uint32_t *)source + word,
+                                           first + row < count && own < words);
+                }
+        else if (threadIdx.x % LANES * 16 < BYTES)
 #pragma unroll 4
             for (int row = threadIdx.x / LANES; row < rows;
                  row += step, source += step * stride, target += step * PITCH)
@@ -88,6 +110,19 @@ CI_DEVICE void add_values(float (&sums)[M][SIZE / 2], const Words<T, CHUNK / 2> 
     }
 }
 
+// Stores as much of a piece as lies within its row.
+template <class T>
+CI_DEVICE void store_piece(const ci_attention_task &t, T *row, int column, const Vector<uint32_t, 4> &piece) {
+    const int words = ((int)t.value_size - column) * (int)sizeof(T) / 4;
+    if (words >= 4)
+        *(Vector<uint32_t, 4> *)(row + column) = piece;
+    else
+#pragma unroll
+        for (int i = 0; i < 3; i++)
+            if (i < words)
+                ((uint32_t *)(row + column))[i] = piece.at[i];
+}
+
 // A warp that took all the keys passes 16 rows of results through the place of their queries, and stores whole pieces.
 template <class T, int SIZE>
 CI_DEVICE void store_alone(const ci_attention_task &t, const RunningSoftmax &softmax, const float (&sums)[SIZE / 2],
@@ -107,8 +142,9 @@ CI_DEVICE void store_alone(const ci_attention_task &t, const RunningSoftmax &sof
 #pragma unroll
     for (int i = 0; i < PIECES / 2; i++) {
         const int row = (32 * i + lane) / PIECES, piece = (32 * i + lane) % PIECES;
-        if (row < queries && piece * Element<T>::LANES < t.value_size)
-            ((uint4 *)(output + row * t.output.row))[piece] = at_address<uint4>(rows + row * PITCH + 16 * piece);
+        if (row < queries)
+            store_piece(t, output + row * t.output.row, piece * Element<T>::LANES,
+                        Vector<uint32_t, 4>(at_address<Vector<uint32_t, 4>>(rows + row * PITCH + 16 * piece)));
     }
 }
 
@@ -152,8 +188,7 @@ CI_DEVICE void merge_and_store(const Params &p, const RunningSoftmax &softmax, c
         const float inverse = inverse_of_total(total);
         Vector<uint32_t, 4> packed;
         pack_words<T, N>(packed.at, [&](int j) { return merged[j] * inverse; });
-        if (column < p.task.value_size)
-            *(Vector<uint32_t, 4> *)(output + row * p.task.output.row + column) = packed;
+        store_piece(p.task, output + row * p.task.output.row, column, packed);
     }
 }
 
@@ -164,6 +199,7 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
     if (!Element<T>::MULTIPLIED)
         return;
     constexpr int PITCH = RowCopy<T, SIZE>::PITCH, DEPTH = 32 / sizeof(T); // the latter of one mma
+    constexpr int TOGETHER = SIZE > 32 ? M : 1; // tiles whose queries and scores are in registers at once
     const ci_attention_task &t = p.task;
     const int lane = threadIdx.x % 32, rows = 16 * M * p.query_warps.value, round = CHUNK * p.key_warps;
     uint32_t batch = blockIdx.x, key_warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -173,9 +209,9 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
 
     const uint32_t query_tile = shared_address(shared_memory()), key_tile = query_tile + rows * PITCH,
                    value_tile = key_tile + round * PITCH;
-    const RowCopy<T, SIZE> query_copy(query_tile, t.query, batch, head, t.queries, t.size),
-        key_copy(key_tile, t.key, batch, head, keys, t.size),
-        value_copy(value_tile, t.value, batch, head, keys, t.value_size);
+    const RowCopy<T, SIZE> query_copy(query_tile, t.query, batch, head, t.queries, (int)t.size, p.by_words),
+        key_copy(key_tile, t.key, batch, head, keys, (int)t.size, p.by_words),
+        value_copy(value_tile, t.value, batch, head, keys, (int)t.value_size, p.by_words);
     const auto fetch = [&](int first, int stage) {
         const int count = min(round, (keys - first + CHUNK / 2 - 1) & -(CHUNK / 2));
         key_copy.start(first, count, stage), value_copy.start(first, count, stage);
@@ -184,6 +220,7 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
     const uint32_t key_rows = key_tile + (key_warp * CHUNK + lane % 8 + lane / 16 * 8) * PITCH + lane / 8 % 2 * 16;
     const uint32_t value_rows = value_tile + key_warp * CHUNK * PITCH;
     T *output = (T *)t.output.data + ci_heads_offset(&t.output, batch, head, block_query);
+    const T *mask = p.mask.matrix<T>(batch, head);
     pin(output);
 
     wait_for_inputs();
@@ -194,33 +231,44 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
     copy_wait<0>();
     __syncthreads();
     uint32_t query[M][SIZE / DEPTH][4];
+    const auto load_queries = [&](int tile) {
 #pragma unroll
-    for (int i = 0; i < M * SIZE / DEPTH; i++)
-        load_matrices(query[i % M][i / M],
-                      query_tile + (warp_row + i % M * 16 + lane % 16) * PITCH + lane / 16 * 16 + i / M * 32);
+        for (int i = 0; i < TOGETHER * SIZE / DEPTH; i++) {
+            const int m = tile + i % TOGETHER, k = i / TOGETHER;
+            load_matrices(query[m][k], query_tile + (warp_row + m * 16 + lane % 16) * PITCH + lane / 16 * 16 + k * 32);
+        }
+    };
+    if (TOGETHER == M)
+        load_queries(0);
 
     RunningSoftmax softmax[M];
     float sums[M][SIZE / 2] = {};
     for (int first = 0, stage = 0;;) { // `stage` is an offset
         const int first_key = first + key_warp * CHUNK, mine = first_query < t.queries ? keys - first_key : 0;
         const auto take = [&]<int N>(Keys<N>) {
-            float scores[M][N / 2] = {};
             Words<T, CHUNK / 2> weights[M];
 #pragma unroll
-            for (int k = 0; k < SIZE / DEPTH; k++)
+            for (int tile = 0; tile < M; tile += TOGETHER) {
+                if (TOGETHER < M)
+                    load_queries(tile);
+                float scores[TOGETHER][N / 2] = {};
 #pragma unroll
-                for (int n = 0; n < N / 16; n++) {
-                    uint32_t b[4];
-                    load_matrices(b, key_rows + stage + 16 * n * PITCH + 32 * k);
+                for (int k = 0; k < SIZE / DEPTH; k++)
 #pragma unroll
-                    for (int i = 0; i < 2 * M; i++)
-                        multiply_add(four(scores[i / 2], 2 * n + i % 2), Operand<T, 4>(query[i / 2][k]),
-                                     Operand<T, 2>(b + i % 2 * 2));
+                    for (int n = 0; n < N / 16; n++) {
+                        uint32_t b[4];
+                        load_matrices(b, key_rows + stage + 16 * n * PITCH + 32 * k);
+#pragma unroll
+                        for (int i = 0; i < 2 * TOGETHER; i++)
+                            multiply_add(four(scores[i / 2], 2 * n + i % 2), Operand<T, 4>(query[tile + i / 2][k]),
+                                         Operand<T, 2>(b + i % 2 * 2));
+                    }
+#pragma unroll
+                for (int i = 0, m = tile; i < TOGETHER; i++, m++) {
+                    p.mask.add(scores[i], mask, t, first_query + 16 * m, first_key);
+                    hide_keys(scores[i], t, first_query + 16 * m, first_key, p.mask.form == MaskForm::PACKED);
+                    softmax[m].template weigh<T>(scores[i], t.scale, weights[m], sums[m]);
                 }
-#pragma unroll
-            for (int m = 0; m < M; m++) {
-                mask_scores<T>(scores[m], t, batch, head, first_query + 16 * m, first_key);
-                softmax[m].template weigh<T>(scores[m], t.scale, weights[m], sums[m]);
             }
 #pragma unroll
             for (int k = 0; k < N / DEPTH; k++)
@@ -256,9 +304,6 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
 }
 
 constexpr int SIZES[] = {32, 64, 80, 128};
-constexpr struct Variant {
-    int tiles, query_warps, key_warps; // of a warp; the most that a block may have; those that divide the keys
-} VARIANTS[] = {{2, 8, 1}, {2, 4, 1}, {1, 8, 1}, {1, 4, 1}, {1, 4, 2}, {1, 2, 2}, {1, 2, 4}, {1, 1, 4}};
 
 constexpr bool has_room_for_two(int size, int element_bytes) { return element_bytes == 2 && size <= 80; }
 
@@ -270,7 +315,8 @@ int size_index(const ci_attention_task &t) {
 }
 
 // Spreads the queries evenly over the fewest blocks.
-ci_launch_shape arrange(const ci_step *step, Params &p, const Variant &v) {
+ci_launch_shape arrange(const ci_step *step, Params &p) {
+    const Variant &v = p.variant;
     const ci_attention_task &t = p.task;
     const ci_device &device = step->context->device;
     const int64_t warps = ci_ceil_div(t.queries, 16 * v.tiles), blocks = ci_ceil_div(warps, v.query_warps);
@@ -295,6 +341,7 @@ double estimate(const ci_step *step, const Params &p, const ci_launch_shape &sha
     constexpr double SOFTMAX = 0.08,
                      PRODUCTS =
                          0.0021; // microseconds for a warp's chunk on an H100; the latter for each element of a head
+    constexpr double MASKS[] = {1, 1.6, 1.15}; // factors, by form
     const ci_attention_task &t = p.task;
     const ci_device &device = step->context->device;
     const int passes = step->node->precision == CI_FP32 ? 6 : step->node->precision == CI_TF32 ? 2 : 1;
@@ -303,19 +350,22 @@ double estimate(const ci_step *step, const Params &p, const ci_launch_shape &sha
     const double chunks = (double)ci_ceil_div(t.keys, CHUNK / 2) / 2, rounds = ceil(chunks / p.key_warps);
     const double chunk =
         (SOFTMAX * ci_clock_slowness(&device) + PRODUCTS * passes * SIZES[size_index(t)] * ci_mma_slowness(&device)) *
-        (t.masked ? 1.6 : 1) * (p.query_warps.value > 4 ? 1.08 : 1);
+        MASKS[(int)p.mask.form] * (p.query_warps.value > 4 ? 1.08 : 1);
     const double work = blocks * (warps * chunks * chunk + 0.3 * (p.key_warps - 1));
     return fmax(fmax(1.5 + 0.65 * rounds + 0.65 * work, 2 + work), ci_roofline(step, 0.75, INFINITY));
 }
 
 void propose(ci_step *step) {
-    Params p = {ci_attention_task_of(step->node)};
+    Params &p = *(Params *)step->state;
+    p = {ci_attention_task_of(step->node), {Mask::form_of(step->node)}};
+    p.by_words = !has_aligned_rows(step->node, 16);
     const ci_device &device = step->context->device;
-    if ((device.arch < 80 && !multiplies_16_bits(step)) || !has_vector_rows(step->node) ||
+    if ((device.arch < 80 && !multiplies_16_bits(step)) || !has_aligned_rows(step->node, 4) ||
         ci_max(p.task.size, p.task.value_size) > 128)
         return ci_decline(step, "it needs tensor cores for the type, and aligned heads of up to 128 elements");
     for (const Variant &variant : VARIANTS) {
-        const ci_launch_shape shape = arrange(step, p, *(Variant *)step->state = variant);
+        p.variant = variant;
+        const ci_launch_shape shape = arrange(step, p);
         const bool split_helps = p.task.keys > p.key_warps / 2 * CHUNK && shape.grid.x <= 8u * device.multiprocessors;
         if (shape.shared_bytes <= device.shared_bytes && (p.key_warps == 1 || split_helps) &&
             (variant.tiles == 1 ||
@@ -328,19 +378,23 @@ void propose(ci_step *step) {
     }
 }
 
+cinfer_status prepare(ci_step *step) {
+    Params &p = *(Params *)step->state;
+    p.task = ci_attention_task_of(step->node);
+    return p.mask.prepare(step);
+}
+
 cinfer_status run(ci_step *step) {
-    Params p = {ci_attention_task_of(step->node)};
-    const ci_launch_shape shape = arrange(step, p, *(Variant *)step->state);
+    Params &p = *(Params *)step->state;
+    const ci_launch_shape shape = arrange(step, p);
     return with_type<half, bfloat, tfloat, split_float>(step->node->precision, [&]<class T>() {
         return with_index<CI_COUNT(SIZES)>(size_index(p.task), [&]<int I>() {
             constexpr int MOST = has_room_for_two(SIZES[I], sizeof(T)) ? 2 : 1;
-            return launch(step,
-                          ((Variant *)step->state)->tiles > 1 ? attend<T, SIZES[I], MOST> : attend<T, SIZES[I], 1>,
-                          shape, p);
+            return launch(step, p.variant.tiles > 1 ? attend<T, SIZES[I], MOST> : attend<T, SIZES[I], 1>, shape, p);
         });
     });
 }
 
 } // namespace
 
-extern "C" const ci_impl ci_attention_mma = {"attention_mma", CI_NATIVE, sizeof(Variant), propose, nullptr, run};
+extern "C" const ci_impl ci_attention_mma = {"attention_mma", CI_NATIVE, sizeof(Params), propose, prepare, run};

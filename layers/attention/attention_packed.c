@@ -34,9 +34,9 @@ static void weigh_keys(const job *j, float *scores, int64_t head, int64_t query)
     const ci_attention_task *t = &j->task;
     const int64_t seen = t->causal ? ci_min(query + 1, t->keys) : t->keys;
     if (t->masked) {
-        const ci_matrix mask = part_of(j, &t->mask, head, query, 1, seen);
+        const float *mask = (const float *)t->mask.data + ci_mask_offset(t, head / t->heads, head % t->heads, query);
         for (int64_t key = 0; key < seen; key++)
-            scores[key] += mask.data[key * mask.column_step];
+            scores[key] += mask[key * t->mask.column];
     }
     ci_kernels_of(j->step)->softmax(scores, scores, seen, 0);
     memset(scores + seen, 0, (size_t)(t->keys - seen) * sizeof *scores);

@@ -32,6 +32,7 @@ __global__ void __launch_bounds__(TILE_THREADS, 2) attend(ci_attention_task t) {
         const auto at = [&](const ci_heads &h, int64_t y, int64_t x) {
             return (T *)h.data + ci_heads_offset(&h, batch, head, y) + x * h.column;
         };
+        const T *mask = (const T *)t.mask.data + ci_mask_offset(&t, batch, head, 0);
         const int64_t keys = t.causal ? ci_min(t.keys, row + TILE) : t.keys;
         float sums[4][4] = {}, totals[4] = {}, largest[4] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX};
 
@@ -47,7 +48,7 @@ __global__ void __launch_bounds__(TILE_THREADS, 2) attend(ci_attention_task t) {
                 for (int x = 0; x < 4; x++) {
                     const int64_t key = first + tile_column() + x;
                     const bool seen = query < t.queries && key < keys && (!t.causal || key <= query);
-                    const float shift = seen && t.masked ? (float)*at(t.mask, query, key) : 0;
+                    const float shift = seen && t.masked ? (float)mask[query * t.mask.row + key * t.mask.column] : 0;
                     scores[y][x] = seen ? scores[y][x] * t.scale + shift : -INFINITY;
                     most = fmaxf(most, scores[y][x]);
                 }

@@ -1,12 +1,16 @@
 // Fused attention on Hopper, in 16 bits, for heads of up to 128 elements. A persistent block takes items of up to 256
 // queries of one head, 64 to a warpgroup. One more warpgroup fetches the queries, and streams keys and values through a
-// ring. A head lies in panels of 64 elements. It absorbs a quantize layer after it.
+// ring. A head lies in panels of 64 elements. It absorbs a quantize layer after it, and the addition of a mask's two
+// terms before it.
+#include "attention/mask.cuh"
 #include "attention/softmax.cuh"
 #include "device/tensor_map.h"
 #include "kernels/parts/ping_pong.cuh"
 #include "kernels/parts/ring.cuh"
 #include "kernels/parts/schedule.cuh"
 #include "kernels/product/product.h"
+
+#include <numeric>
 
 namespace {
 
@@ -39,6 +43,8 @@ struct Params {
     bool in_turn;
     const ci_node *quantize; // or null
     Narrowing narrowing;
+    Mask mask;
+    MaskTerms terms;
 };
 
 #if CI_HOPPER
@@ -53,7 +59,8 @@ struct Item {
     }
 };
 
-// After these come a tile of results for each warpgroup, two buffers of queries, and the stages: keys, then values.
+// After these come a tile of results for each warpgroup, two buffers of queries, the stages (keys, then values), and
+// each warp's table of a mask's terms.
 struct Barriers {
     RingBarriers<MAX_STAGES> stages;
     RingBarriers<2> queries;
@@ -136,18 +143,40 @@ CI_DEVICE float (&part(float (&sums)[M], int first))[N] {
     return *(float(*)[N])(sums + first);
 }
 
-template <class T, int I, bool NARROWED>
+// A warpgroup whose queries all lie beyond the last only keeps the others going.
+CI_DEVICE void stand_aside(Ring &ring, const Ring &buffers, PingPong &turns, int keys, int chunk) {
+    buffers.await();
+    for (int first_key = 0; first_key < keys; first_key += chunk, ring.next()) {
+        ring.await();
+        turns.take();
+        __syncwarp();
+        turns.pass();
+        ring.release(ring.index);
+    }
+    buffers.release(buffers.index);
+}
+
+template <class T, int I, bool MASKED>
 CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
     constexpr int SIZE = FORMS[I].size, KEYS = FORMS[I].chunk, NEXT_PANEL = FORMS[I].chunk_bytes() / 16;
     constexpr int FIRST = PANEL / 2, SECOND = (SIZE - PANEL) / 2; // a thread's sums in each panel
     Ring ring(shared_as<Barriers>().stages, p.stages), buffers(shared_as<Barriers>().queries, 2);
     const auto previous = [&] { return (ring.index ? ring.index : ring.size) - 1; };
     PingPong turns(shared_address(shared_as<Barriers>().turns), warp / 4, shared.groups, p.in_turn);
+    const uint32_t terms = p.terms.line_in(shared.keys(p.stages, 0) + warp * p.terms.table_bytes());
     wait_for_inputs();
     if (p.items.early)
         release_next_kernel();
     for (uint32_t number = blockIdx.x; number < p.items.tiles; number += gridDim.x, buffers.next()) {
         const Item item(p, number, shared.groups);
+        if (item.first_query + warp / 4 * 64 >= (int)p.task.queries) {
+            stand_aside(ring, buffers, turns, (int)p.task.keys, KEYS);
+            continue;
+        }
+        const int first_query = item.first_query + 16 * warp;
+        if (MASKED && p.mask.form == MaskForm::TERMS)
+            p.terms.fill(terms, p.mask, p.task, item.batch, item.head, first_query);
+        const T *mask = p.mask.matrix<T>(item.batch, item.head);
         const uint64_t queries = swizzled_operand(shared.queries(buffers.index, 0) + warp / 4 * TILE_BYTES);
         RunningSoftmax softmax;
         float sums[SIZE / 2] = {};
@@ -172,7 +201,11 @@ CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
             pin_all(scores), pin_all(sums);
             if (first_key > 0)
                 ring.release(previous());
-            mask_scores<T>(scores, p.task, item.batch, item.head, item.first_query + 16 * warp, first_key);
+            if (MASKED && p.mask.form == MaskForm::TERMS)
+                p.terms.add<T>(scores, terms, p.mask.unscale, first_key);
+            else if (MASKED)
+                p.mask.add(scores, mask, p.task, first_query, first_key);
+            hide_keys(scores, p.task, first_query, first_key, MASKED && p.mask.form == MaskForm::PACKED);
             softmax.weigh<T>(scores, p.task.scale, weights[0], sums);
             pin_all(weights), pin_all(sums);
             turns.take();
@@ -202,14 +235,20 @@ CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
         wgmma_wait<0>();
         pin_all(sums);
         ring.release(previous()), buffers.release(buffers.index);
-        store<T, NARROWED>(p, item, warp, softmax, part<FIRST>(sums, 0), 0);
-        if constexpr (SECOND > 0)
-            store<T, NARROWED>(p, item, warp, softmax, part<SECOND>(sums, FIRST), PANEL);
+        const auto store_panels = [&]<bool NARROWED>() {
+            store<T, NARROWED>(p, item, warp, softmax, part<FIRST>(sums, 0), 0);
+            if constexpr (SECOND > 0)
+                store<T, NARROWED>(p, item, warp, softmax, part<SECOND>(sums, FIRST), PANEL);
+        };
+        if (std::is_same_v<T, half> && p.quantize)
+            store_panels.template operator()<true>();
+        else
+            store_panels.template operator()<false>();
     }
 }
 #endif
 
-template <class T, int I, bool NARROWED>
+template <class T, int I, bool MASKED>
 __global__ void __launch_bounds__(128 * (FORMS[I].most_groups() + 1), 1) attend(const __grid_constant__ Params p) {
 #if CI_HOPPER
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -227,7 +266,7 @@ __global__ void __launch_bounds__(128 * (FORMS[I].most_groups() + 1), 1) attend(
             fetch(p, shared);
     } else {
         grow_registers<FORMS[I].most_groups() == 4 ? 112 : 160>();
-        multiply<T, I, NARROWED>(p, shared, warp - 4);
+        multiply<T, I, MASKED>(p, shared, warp - 4);
     }
 #endif
 }
@@ -242,20 +281,25 @@ bool repeats(const ci_tensor &tensor) {
     return false;
 }
 
+int bytes_beside_stages(const Params &p) {
+    return FORMS[p.form].bytes_before_stages(p.groups) + 4 * p.groups * p.terms.table_bytes();
+}
+
 void offer_groups(ci_step *step, Params &p, const ci_attention_task &t) {
     // Microseconds on an H100: to start; and for 64 keys, in waits, and in each warpgroup's work.
     constexpr double START = 1.5, WAITS = 0.35, WORK = 0.2;
     constexpr double IN_TURN[] = {1, 1, 0.98, 0.98, 1.03},
                      LONG_CHUNKS_IN_TURN = 0.92; // factors; the first by warpgroups
+    constexpr double MASKS[] = {1, 2, 1.3, 1.8}; // factors, by form
     const ci_device &device = step->context->device;
     const Form &form = FORMS[p.form];
     for (p.groups = 1; p.groups <= form.most_groups() && 64 * (p.groups - 1) < t.queries &&
-                       form.bytes_before_stages(p.groups) + 2 * form.stage_bytes() <= device.shared_bytes;
+                       bytes_beside_stages(p) + 2 * form.stage_bytes() <= device.shared_bytes;
          p.groups++) {
         const int64_t items = t.batch * t.heads * count_query_blocks(t, p.groups);
         const double rounds = (double)ci_ceil_div(items, device.multiprocessors);
         const double chunks = (double)ci_ceil_div(t.keys, 32) / 2 + form.chunk / 128.0; // with the start of an item
-        const double chunk = (WAITS + WORK * p.groups) * (t.masked ? 2 : 1) * form.size / PANEL;
+        const double chunk = (WAITS + WORK * p.groups) * MASKS[(int)p.mask.form] * form.size / PANEL;
         for (bool in_turn : {false, true}) {
             const double factor = !in_turn ? 1 : IN_TURN[p.groups] * (form.chunk > 64 ? LONG_CHUNKS_IN_TURN : 1);
             if (p.in_turn = in_turn; p.groups > in_turn)
@@ -270,10 +314,11 @@ void propose(ci_step *step) {
     const ci_node *node = step->node;
     const ci_attention_task t = ci_attention_task_of(node);
     const int64_t size = ci_max(ci_round_up(ci_max(t.size, t.value_size), 32), PANEL);
-    if (!step->context->device.hopper || !multiplies_16_bits(step) || !has_vector_rows(node) || size > 2 * PANEL ||
+    if (!step->context->device.hopper || !multiplies_16_bits(step) || !has_aligned_rows(node, 16) || size > 2 * PANEL ||
         repeats(node->inputs[0]->tensor) || repeats(node->inputs[1]->tensor) || repeats(node->inputs[2]->tensor))
         return ci_decline(step, "it needs Hopper, 16 bits, and aligned heads of up to 128 elements");
     p.quantize = ci_cover_quantize(step, step->node);
+    p.mask.form = p.terms.cover(step) ? MaskForm::TERMS : Mask::form_of(node);
     for (p.form = 0; p.form < CI_COUNT(FORMS); p.form++)
         if (FORMS[p.form].size == size && FORMS[p.form].chunk < t.keys + 64)
             offer_groups(step, p, t);
@@ -296,6 +341,9 @@ cinfer_status prepare(ci_step *step) {
     p.task = ci_attention_task_of(node);
     if (p.quantize)
         p.task.output.data = p.quantize->tensor.data, p.narrowing = Narrowing::to(p.quantize->tensor);
+    CI_TRY(p.mask.prepare(step));
+    if (p.mask.form == MaskForm::TERMS)
+        p.terms.prepare();
     p.query_blocks = Divisor::of(count_query_blocks(p.task, p.groups));
     p.heads = Divisor::of(p.task.heads);
     p.items = Schedule::of(step, p.task.batch * p.task.heads * p.query_blocks.value);
@@ -304,18 +352,30 @@ cinfer_status prepare(ci_step *step) {
     return map_heads(&p.value, node, 2, FORMS[p.form].chunk);
 }
 
+// A head's last item may leave warpgroups idle, and is then quicker. A grid that shares a factor with a head's items
+// would give all of those to the same blocks.
+dim3 choose_grid(const ci_step *step, const Params &p) {
+    const unsigned most = p.items.persistent_grid(step).x, items = p.query_blocks.value;
+    const bool uneven = ci_ceil_div(p.task.queries, 64) % p.groups != 0;
+    const int64_t rounds = ci_ceil_div(p.items.tiles, most);
+    for (unsigned grid = most; uneven && grid * rounds >= p.items.tiles; grid--)
+        if (std::gcd(grid, items) == 1)
+            return grid;
+    return most;
+}
+
 cinfer_status run(ci_step *step) {
     Params &p = *(Params *)step->state;
-    const dim3 grid = p.items.persistent_grid(step);
+    const dim3 grid = choose_grid(step, p);
     const Form &form = FORMS[p.form];
-    const int before = form.bytes_before_stages(p.groups),
-              room = (step->context->device.shared_bytes - before) / form.stage_bytes();
+    const int beside = bytes_beside_stages(p),
+              room = (step->context->device.shared_bytes - beside) / form.stage_bytes();
     const int64_t chunks = ci_ceil_div(p.items.tiles, grid.x) * ci_ceil_div(p.task.keys, form.chunk);
     p.stages = (int)ci_min(ci_min(MAX_STAGES, chunks), room);
-    const ci_launch_shape shape = {grid, 128 * (p.groups + 1), before + p.stages * form.stage_bytes()};
+    const ci_launch_shape shape = {grid, 128 * (p.groups + 1), beside + p.stages * form.stage_bytes()};
     return with_16_bits(step->node->tensor.dtype, [&]<class T>() {
         return with_index<CI_COUNT(FORMS)>(p.form, [&]<int I>() {
-            return launch(step, p.quantize ? attend<half, I, true> : attend<T, I, false>, shape, p);
+            return launch(step, p.task.masked ? attend<T, I, true> : attend<T, I, false>, shape, p);
         });
     });
 }

@@ -16,43 +16,16 @@ struct Keys {
     static constexpr int COUNT = N;
 };
 
-// Can a kernel move the rows of the queries, keys, values and output 16 bytes at a time, and count them in ints?
-static inline bool has_vector_rows(const ci_node *node) {
+// Can a kernel move the rows of the queries, keys, values and output this many bytes at a time, and count them in ints?
+static inline bool has_aligned_rows(const ci_node *node, int bytes) {
     const ci_attention_task t = ci_attention_task_of(node);
-    const int lanes = ci_dtype_lanes(node->tensor.dtype);
+    const int lanes = bytes / (int)ci_dtype_size(node->tensor.dtype);
     const auto aligned = [&](const ci_node *n, const ci_heads &h) {
         return h.column == 1 && (n->offset | h.batch | h.head | h.row) % lanes == 0;
     };
     return (t.size | t.value_size) % lanes == 0 && t.keys < 1 << 30 && t.batch * t.heads * t.queries < 1 << 30 &&
            (!t.masked || (t.scale > 1e-9f && t.keys * t.mask.column < 1 << 30)) && aligned(node->inputs[0], t.query) &&
            aligned(node->inputs[1], t.key) && aligned(node->inputs[2], t.value) && aligned(node, t.output);
-}
-
-// Adds the mask to unscaled scores, and hides the keys that are absent or in the future.
-template <class T, int N>
-CI_DEVICE void mask_scores(float (&scores)[N], const ci_attention_task &t, int batch, int head, int first_query,
-                           int first_key) {
-    const int lane = threadIdx.x % 32, keys = (int)t.keys;
-    if (!t.masked && !t.causal && first_key + 2 * N <= keys)
-        return;
-#pragma unroll
-    for (int h = 0; h < 2; h++) {
-        const int query = min(first_query + lane / 4 + 8 * h, (int)t.queries - 1), key = first_key + lane % 4 * 2;
-        const int seen = (t.causal ? min(keys, query + 1) : keys) - key;
-        if (t.masked) {
-            const auto *mask = (const std::conditional_t<Element<T>::PAIRED, T, float> *)t.mask.data +
-                               ci_heads_offset(&t.mask, batch, head, query);
-            const float unscale = fast_reciprocal(t.scale);
-#pragma unroll
-            for (int i = 0; i < N / 2; i++)
-                scores[i / 2 * 4 + 2 * h + i % 2] +=
-                    unscale * (float)mask[(uint32_t)min(key + i / 2 * 8 + i % 2, keys - 1) * (uint32_t)t.mask.column];
-        }
-#pragma unroll
-        for (int i = 0; i < N / 2; i++)
-            if (i / 2 * 8 + i % 2 >= seen)
-                scores[i / 2 * 4 + 2 * h + i % 2] = -INFINITY;
-    }
 }
 
 struct RunningSoftmax {

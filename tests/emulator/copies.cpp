@@ -1,6 +1,7 @@
 // Asynchronous copies, tensor maps and mbarriers. A copy poisons its destination when it starts and fills it only
 // when a thread waits for it, so that both reading too early and overwriting too early end in NaN.
 #include "device/tensor_map.h"
+#include "kernels/parts/word_copy.cuh"
 #include "machine.h"
 
 #include <array>
@@ -284,14 +285,20 @@ void emulator::wait_for_stores(int pending, Site site) {
 
 // ---------------------------------------------------------------- cp.async
 
-void copy_async(uint32_t to, const void *from, int bytes, Site site) {
+static void start_copy(const Copy &copy, Site site) {
     self->site = site;
-    REQUIRE(bytes >= 0 && bytes <= 16 && (!bytes || (uintptr_t)from % 16 == 0), "a copy of %d bytes from %p", bytes,
-            from);
-    if (bytes)
-        check_global(from, bytes);
-    memset(shared_bytes(to, 16, 16), POISON, 16);
-    self->copies.started.push_back({to, from, bytes});
+    REQUIRE(copy.bytes >= 0 && copy.bytes <= copy.size && (!copy.bytes || (uintptr_t)copy.from % copy.size == 0),
+            "a copy of %d bytes from %p", copy.bytes, copy.from);
+    if (copy.bytes)
+        check_global(copy.from, copy.bytes);
+    memset(shared_bytes(copy.to, copy.size, copy.size), POISON, copy.size);
+    self->copies.started.push_back(copy);
+}
+
+void copy_async(uint32_t to, const void *from, int bytes, Site site) { start_copy({to, from, bytes, 16}, site); }
+
+void copy_word_async_if(uint32_t to, const void *from, bool wanted, Site site) {
+    start_copy({to, from, wanted ? 4 : 0, 4}, site);
 }
 
 void copy_commit() { self->copies.commit(); }
@@ -300,7 +307,7 @@ void emulator::wait_for_copies(int pending, Site site) {
     self->site = site;
     for (size_t i = 0; i < self->copies.due(pending); i++) {
         const Copy &copy = self->copies.started[i];
-        void *to = memset(shared_bytes(copy.to, 16, 16), 0, 16);
+        void *to = memset(shared_bytes(copy.to, copy.size, copy.size), 0, copy.size);
         if (copy.bytes)
             memcpy(to, copy.from, copy.bytes);
     }

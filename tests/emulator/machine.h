@@ -36,7 +36,7 @@ struct Groups {
 struct Copy {
     uint32_t to;
     const void *from;
-    int bytes;
+    int bytes, size; // those that are read, and those that are filled
 };
 
 struct Wgmma {

@@ -112,6 +112,12 @@ case("matmul", torch.matmul, (2, 1, 5, 7), (3, 7, 4))
 HEADS = [(2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 4)]
 case("attention", F.scaled_dot_product_attention, *HEADS)
 case("attention", lambda *a: F.scaled_dot_product_attention(*a, scale=0.2), *HEADS, (3, 1, 7), scale=0.2)
+case(
+    "attention",
+    lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask.repeat(3, 1, 1, 1)),
+    *[(6, *shape[1:]) for shape in HEADS],
+    (2, 3, 5, 7),
+)
 case("attention", lambda *a: F.scaled_dot_product_attention(*a, is_causal=True), *HEADS, causal=True)
 
 for kernel, stride, padding, ceil in itertools.product([2, 3], [1, 2, 3], [0, 1], [False, True]):
