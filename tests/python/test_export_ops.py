@@ -51,6 +51,29 @@ def spelled_attention(x, q, k, v):
     return (hidden.softmax(-1) @ heads(v(x))).transpose(1, 2).flatten(2)
 
 
+def cosine_scores(q, k):
+    return F.normalize(q, dim=-1) @ F.normalize(k, dim=-1).mT * (ramp(3, 1, 1) * 4)
+
+
+def cosine_attention(x):
+    return (cosine_scores(heads(x), heads(x.cos())) + ramp(3, 7, 7)).softmax(-1) @ heads(x)
+
+
+def channel_attention(x):
+    return cosine_scores(heads(x).mT, heads(x.cos()).mT).softmax(-1) @ heads(x).mT
+
+
+def window_attention(x):
+    q = heads(x[:, :6].reshape(-1, 3, 12))
+    scores = (q @ q.mT + ramp(3, 3, 3)).view(-1, 2, 3, 3, 3) + ramp(2, 1, 3, 3).sin()
+    return scores.view(-1, 3, 3, 3).softmax(-1) @ q
+
+
+def merged_heads(x):
+    q = heads(x).flatten(0, 1)
+    return F.scaled_dot_product_attention(q, q, q).unflatten(0, (-1, 3)).transpose(1, 2).flatten(2)
+
+
 def channel_norm(x):
     centred = x - x.mean(1, keepdim=True)
     return ramp(6, 1, 1) * (centred / torch.sqrt(centred.pow(2).mean(1, keepdim=True) + 1e-6)) + ramp(6, 1, 1).cos()
@@ -194,3 +217,20 @@ def test_pattern(name, tmp_path):
     assert shape != IMAGE or model_file(tmp_path / "model.json")["inputs"][0]["shape"][2:] == ["height", "width"]
     helpers = ("constant", "reshape", "flatten", "permute", "slice")
     assert [kind for kind in layer_types(tmp_path / "model.json") if kind not in helpers] == expected
+
+
+@pytest.mark.parametrize(("module", "attentions", "products"), [(cosine_attention, 1, 0), (channel_attention, 0, 2)])
+def test_a_factor_for_each_head_is_attention_only_across_tokens(module, attentions, products, tmp_path):
+    export_and_compare(module, TOKENS, tmp_path / "model.json")
+    kinds = layer_types(tmp_path / "model.json")
+    assert (kinds.count("attention"), kinds.count("matmul")) == (attentions, products)
+
+
+@pytest.mark.parametrize(("module", "masks"), [(window_attention, [[2, 3, 3, 3]]), (merged_heads, [])])
+def test_heads_keep_an_axis_of_their_own(module, masks, tmp_path):
+    export_and_compare(module, TOKENS, tmp_path / "model.json")
+    layers = model_file(tmp_path / "model.json")["layers"]
+    kinds = [layer["type"] for layer in layers]
+    # A reshape after the permute would merge axes that are apart in memory, which takes a copy.
+    assert "reshape" not in kinds[kinds.index("permute") : kinds.index("attention")]
+    assert [layer["shape"] for layer in layers if layer["type"] == "constant"] == masks

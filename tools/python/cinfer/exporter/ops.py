@@ -297,11 +297,21 @@ def blind_rows(mask: Value) -> tuple[Value, Array | None]:
     return np.where(seeing, mask, 0), np.asarray(seeing)
 
 
+def _batch_and_heads(graph: Graph, q: Value, leading: Sequence[Dim]) -> tuple[Dim, Dim]:
+    """Two axes for the leading ones. Where the source merged its heads into the batch, parting them saves copies."""
+    if len(leading) > 1:
+        return prod(leading[:-1]), leading[-1]
+    if isinstance(q, View) and q.ndim == 3 and len(q.axes[0]) > 1:
+        heads = q.sizes[q.axes[0][-1]]
+        return prod(leading) // heads, heads
+    batch = 1 if quotient(prod(leading), graph.batch) is None else graph.batch
+    return batch, prod(leading) // batch
+
+
 def _grouped(mask: Array, leading: Sequence[Dim], groups: tuple[Dim, Dim]) -> tuple[Array, tuple[Dim, Dim]]:
     """A constant mask with two leading axes, and the batch and heads that suit it.
 
-    Its first axis may be a period of the scores' first axis: a mask for each window repeats with each image. The
-    windows then count as heads.
+    Its first axis may be a period of the scores' first axis: a mask for each window repeats with each image.
     """
     mask = mask.reshape((1,) * (len(leading) + 2 - mask.ndim) + mask.shape)
     varying = [axis for axis in range(len(leading)) if mask.shape[axis] > 1]
@@ -310,8 +320,10 @@ def _grouped(mask: Array, leading: Sequence[Dim], groups: tuple[Dim, Dim]) -> tu
     period = (len(mask), *map(int, leading[1:]))
     if not equal(leading[0] % len(mask), 0):
         raise ShapeError(f"a mask of {list(mask.shape)} doesn't fit {list(hint(leading))}")
-    full = np.broadcast_to(mask, (*period, *mask.shape[-2:])).reshape(1, -1, *mask.shape[-2:])
-    return full, (leading[0] // len(mask), prod(period))
+    if names_in(groups[1]) or prod(period) % groups[1]:
+        groups = leading[0] // len(mask), prod(period)
+    full = np.broadcast_to(mask, (*period, *mask.shape[-2:])).reshape(-1, groups[1], *mask.shape[-2:])
+    return collapsed(full, [0, 1]), groups
 
 
 def attention(
@@ -322,8 +334,7 @@ def attention(
         k, v = (repeat_each(graph, x, -3, q.shape[-3] // x.shape[-3]) for x in (k, v))
     leading = broadcast(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     scores = (*leading, q.shape[-2], k.shape[-2])
-    batch = 1 if quotient(prod(leading), graph.batch) is None else graph.batch
-    groups = (prod(leading[:-1]), leading[-1]) if len(leading) > 1 else (batch, prod(leading) // batch)
+    groups = _batch_and_heads(graph, q, leading)
     seeing: Value | None = None
     if mask is not None:
         broadcast(mask.shape[-2:], scores[-2:])

@@ -231,6 +231,20 @@ def _rows_of(x: Value, kind: str) -> Layer | None:
     return None
 
 
+def _without_temperatures(graph: Graph, scores: Value, values: Value) -> tuple[Value, Array | None]:
+    """Takes off a constant factor for each head, as cosine attention has.
+
+    Attention across channels has one too. Its values lie transposed, and it is faster as two products.
+    """
+    scaled = _rows_of(scores, "mul")
+    sides = scaled and _with_constant(scaled, "mul")
+    if not sides or sides[0].shape != scores.shape or math.prod(sides[1].shape[-2:]) > 1:
+        return scores, None
+    if not isinstance(values, View) or values.axes[-1] != (len(values.sizes) - 1,):
+        return scores, None
+    return view_of(graph, sides[0]), sides[1]
+
+
 def _one_period(mask: Array, added_to: Shape, scores: Shape) -> Array | None:
     """A mask that is added to the scores in another shape, for as much of their first axis as doesn't repeat."""
     if added_to == scores:
@@ -261,6 +275,7 @@ def _weighted_values(graph: Graph, weights: Value, values: Value, leading: Shape
         scores, mask = (view_of(graph, source) for source in added.inputs)
         masks.append((mask, added.shape))
     scores, scale = _unscaled(graph, scores)
+    scores, temperatures = _without_temperatures(graph, scores, values)
     product = _rows_of(scores, "matmul")
     if not product or not leading or weights.shape[:-2] != leading:
         return None
@@ -278,6 +293,7 @@ def _weighted_values(graph: Graph, weights: Value, values: Value, leading: Shape
         return None
     (q, q_scale), (k, k_scale) = (_unscaled(graph, view_of(graph, source)) for source in product.inputs)
     q, k = (reshape(graph, x, (*leading, *x.shape[-2:])) for x in (q, swap(k, -1, -2)))
+    q = q if temperatures is None else ops.binary(graph, "mul", q, temperatures)
     return ops.attention(graph, q, k, values, total, scale * q_scale * k_scale)
 
 
