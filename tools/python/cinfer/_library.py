@@ -1,4 +1,4 @@
-"""cinfer.h through ctypes, which releases the GIL during each call."""
+"""cinfer.h through ctypes, which releases the GIL during each call of `api`."""
 
 import ctypes
 import functools
@@ -18,7 +18,8 @@ HOST, DEVICE = 0, 1
 TASKS = (None, "classify", "detect", "segment", "image")
 RGB, BGR, RGBA, BGRA, GRAY = range(5)
 OVERFLOW = 7
-BATCH, DEADLINE, DECODERS, FINDINGS_ONLY = 0, 1, 2, 5
+BATCH, DEADLINE, DECODERS, FINDINGS_ONLY, JPEG_DECODER = 0, 1, 2, 5, 6
+JPEG_DECODERS = ("auto", "cpu", "gpu")
 
 Shape = c_int64 * MAX_RANK
 
@@ -91,6 +92,9 @@ class RawAnswer(ctypes.Structure):
         ("results", c_void_p),
         ("row", c_int),
         ("row_count", c_int),
+        ("image", c_void_p),
+        ("input", c_void_p),
+        ("decoded_on_gpu", c_int),
     )
 
 
@@ -158,9 +162,10 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 }
 
 
+@functools.cache
 def _offer_pips_libraries() -> None:
     """The first cuDNN that a process opens serves all of it, and PyTorch refuses one that is older than its own."""
-    patterns = ("nvidia/*/lib/libcudnn.so.*", "nvidia/*/lib/libcublasLt.so.*")
+    patterns = ("nvidia/*/lib/libcudnn.so.*", "nvidia/*/lib/libcublasLt.so.*", "nvidia/*/lib/libnvjpeg.so.*")
     found = [
         str(file.parent) for entry in sys.path for pattern in patterns for file in Path(entry).absolute().glob(pattern)
     ]
@@ -169,11 +174,11 @@ def _offer_pips_libraries() -> None:
 
 
 @functools.cache
-def _open() -> ctypes.CDLL:
+def _open(keeps_gil: bool) -> ctypes.CDLL:
     _offer_pips_libraries()
     path = os.environ.get("CINFER_LIBRARY") or str(resources.files("cinfer") / "libcinfer.so")
     try:
-        return ctypes.CDLL(path)
+        return ctypes.PyDLL(path) if keeps_gil else ctypes.CDLL(path)
     except OSError as error:
         raise Error(f"can't load the cinfer library: {error}") from None
 
@@ -188,11 +193,14 @@ def _check(status: Any, *_: Any) -> Any:
 class _Api:
     """`api.net_run` is `cinfer_net_run`. The library is opened on first use, so that importing needs none."""
 
+    def __init__(self, keeps_gil: bool) -> None:
+        self._keeps_gil = keeps_gil
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in _FUNCTIONS:
             raise AttributeError(name)
         result, *arguments = _FUNCTIONS[name]
-        function = _open()[f"cinfer_{name}"]
+        function = _open(self._keeps_gil)[f"cinfer_{name}"]
         function.argtypes = arguments
         if result is _STATUS:
             function.errcheck = _check
@@ -202,7 +210,9 @@ class _Api:
         return function
 
 
-api = _Api()
+api = _Api(keeps_gil=False)
+# For calls that take microseconds, far less than handing the GIL to another thread and back.
+quick = _Api(keeps_gil=True)
 
 
 class Handle:
