@@ -15,30 +15,30 @@
 namespace {
 
 constexpr int PANEL = 64, ROW_BYTES = 2 * PANEL, MAX_GROUPS = 4, MAX_STAGES = 8;
-constexpr int TILE_BYTES = 64 * ROW_BYTES,
-              BARRIER_BYTES = 1024; // a tile is a panel of a warpgroup's rows
+constexpr int TILE_BYTES = 64 * ROW_BYTES; // a panel of a warpgroup's rows
+constexpr int BARRIER_BYTES = 1024;
 
 // A longer chunk of keys shares each round's fixed costs among more of them.
 constexpr struct Form {
     int size, chunk;
 
     __host__ __device__ constexpr int panels() const { return (size + PANEL - 1) / PANEL; }
-    __host__ __device__ constexpr int most_groups() const {
-        return size + chunk > 128 ? 3 : MAX_GROUPS;
-    }                                                                                   // for their registers
+    // As many as have registers.
+    __host__ __device__ constexpr int most_groups() const { return size + chunk > 128 ? 3 : MAX_GROUPS; }
     __host__ __device__ constexpr int chunk_bytes() const { return chunk * ROW_BYTES; } // in one panel
     __host__ __device__ constexpr int stage_bytes() const { return 2 * panels() * chunk_bytes(); }
     __host__ __device__ constexpr int bytes_before_stages(int groups) const {
         return BARRIER_BYTES + (1 + 2 * panels()) * groups * TILE_BYTES;
     }
-} FORMS[] = {{64, 64}, {64, 128}, {96, 64}, {128, 64}};
+} FORMS[] = {{64, 64}, {64, 128}, {80, 64}, {96, 64}, {128, 64}};
 
 struct Params {
     CUtensorMap query, key, value;
     ci_attention_task task;
     Divisor query_blocks, heads;
     Schedule items;
-    int groups; // warpgroups that multiply
+    int groups;      // warpgroups that multiply
+    int short_items; // of a head: those that have a tile of 64 queries for all warpgroups but one
     int form, stages;
     bool in_turn;
     const ci_node *quantize; // or null
@@ -48,12 +48,16 @@ struct Params {
 };
 
 #if CI_HOPPER
+// A head's short items are spread evenly among its others.
 struct Item {
-    int batch, head, first_query;
+    int batch, head, first_query, tiles;
 
-    __device__ Item(const Params &p, uint32_t number, int groups) {
+    __device__ Item(const Params &p, uint32_t number) {
         number = p.items.tile(number);
-        first_query = p.query_blocks.take_remainder(number) * groups * 64;
+        const uint32_t index = p.query_blocks.take_remainder(number);
+        const auto tiles_before = [&](uint32_t i) { return i * p.groups - p.query_blocks.quotient(i * p.short_items); };
+        first_query = 64 * tiles_before(index);
+        tiles = tiles_before(index + 1) - tiles_before(index);
         head = p.heads.take_remainder(number);
         batch = number;
     }
@@ -87,7 +91,7 @@ CI_DEVICE void fetch(const Params &p, const Shared<I> &shared) {
     constexpr int PANELS = FORMS[I].panels(), KEYS = FORMS[I].chunk, STAGE_BYTES = FORMS[I].stage_bytes();
     Ring ring(shared_as<Barriers>().stages, p.stages), buffers(shared_as<Barriers>().queries, 2);
     prefetch_map(p.query), prefetch_map(p.key), prefetch_map(p.value);
-    Item item(p, blockIdx.x, shared.groups);
+    Item item(p, blockIdx.x);
     wait_for_inputs();
     for (uint32_t number = blockIdx.x; number < p.items.tiles; buffers.next()) {
         const uint32_t arrived = buffers.acquire(PANELS * shared.groups * TILE_BYTES);
@@ -101,7 +105,7 @@ CI_DEVICE void fetch(const Params &p, const Shared<I> &shared) {
                 load_box(shared.values(ring.index, i), p.value, full, PANEL * i, first_key, item.head, item.batch);
             }
         }
-        item = Item(p, number += gridDim.x, shared.groups);
+        item = Item(p, number += gridDim.x);
     }
 }
 
@@ -143,7 +147,7 @@ CI_DEVICE float (&part(float (&sums)[M], int first))[N] {
     return *(float(*)[N])(sums + first);
 }
 
-// A warpgroup whose queries all lie beyond the last only keeps the others going.
+// A warpgroup that an item has no tile for only keeps the others going.
 CI_DEVICE void stand_aside(Ring &ring, const Ring &buffers, PingPong &turns, int keys, int chunk) {
     buffers.await();
     for (int first_key = 0; first_key < keys; first_key += chunk, ring.next()) {
@@ -168,8 +172,8 @@ CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
     if (p.items.early)
         release_next_kernel();
     for (uint32_t number = blockIdx.x; number < p.items.tiles; number += gridDim.x, buffers.next()) {
-        const Item item(p, number, shared.groups);
-        if (item.first_query + warp / 4 * 64 >= (int)p.task.queries) {
+        const Item item(p, number);
+        if (warp / 4 >= item.tiles) {
             stand_aside(ring, buffers, turns, (int)p.task.keys, KEYS);
             continue;
         }
@@ -271,7 +275,8 @@ __global__ void __launch_bounds__(128 * (FORMS[I].most_groups() + 1), 1) attend(
 #endif
 }
 
-int64_t count_query_blocks(const ci_attention_task &t, int groups) { return ci_ceil_div(t.queries, 64 * groups); }
+int64_t count_tiles(const ci_attention_task &t) { return ci_ceil_div(t.queries, 64); }
+int64_t count_query_blocks(const ci_attention_task &t, int groups) { return ci_ceil_div(count_tiles(t), groups); }
 
 // A tensor map can't repeat an axis.
 bool repeats(const ci_tensor &tensor) {
@@ -279,6 +284,14 @@ bool repeats(const ci_tensor &tensor) {
         if (tensor.shape.dims[axis] > 1 && !tensor.strides[axis])
             return true;
     return false;
+}
+
+// Of a form that holds the heads, or 0.
+int least_size(const ci_attention_task &t) {
+    for (const Form &form : FORMS)
+        if (form.size >= ci_max(t.size, t.value_size))
+            return form.size;
+    return 0;
 }
 
 int bytes_beside_stages(const Params &p) {
@@ -293,13 +306,16 @@ void offer_groups(ci_step *step, Params &p, const ci_attention_task &t) {
     constexpr double MASKS[] = {1, 2, 1.3, 1.8}; // factors, by form
     const ci_device &device = step->context->device;
     const Form &form = FORMS[p.form];
-    for (p.groups = 1; p.groups <= form.most_groups() && 64 * (p.groups - 1) < t.queries &&
-                       bytes_beside_stages(p) + 2 * form.stage_bytes() <= device.shared_bytes;
+    for (p.groups = 1;
+         p.groups <= form.most_groups() && bytes_beside_stages(p) + 2 * form.stage_bytes() <= device.shared_bytes;
          p.groups++) {
-        const int64_t items = t.batch * t.heads * count_query_blocks(t, p.groups);
-        const double rounds = (double)ci_ceil_div(items, device.multiprocessors);
+        const int64_t blocks = count_query_blocks(t, p.groups);
+        if (ci_ceil_div(count_tiles(t), blocks) < p.groups) // one would never have a tile
+            continue;
+        const int64_t rounds = ci_ceil_div(t.batch * t.heads * blocks, device.multiprocessors);
+        const double busy_groups = (double)ci_ceil_div(rounds * count_tiles(t), blocks) / rounds;
         const double chunks = (double)ci_ceil_div(t.keys, 32) / 2 + form.chunk / 128.0; // with the start of an item
-        const double chunk = (WAITS + WORK * p.groups) * MASKS[(int)p.mask.form] * form.size / PANEL;
+        const double chunk = (WAITS + WORK * busy_groups) * MASKS[(int)p.mask.form] * form.size / PANEL;
         for (bool in_turn : {false, true}) {
             const double factor = !in_turn ? 1 : IN_TURN[p.groups] * (form.chunk > 64 ? LONG_CHUNKS_IN_TURN : 1);
             if (p.in_turn = in_turn; p.groups > in_turn)
@@ -313,8 +329,8 @@ void propose(ci_step *step) {
     Params &p = *(Params *)step->state;
     const ci_node *node = step->node;
     const ci_attention_task t = ci_attention_task_of(node);
-    const int64_t size = ci_max(ci_round_up(ci_max(t.size, t.value_size), 32), PANEL);
-    if (!step->context->device.hopper || !multiplies_16_bits(step) || !has_aligned_rows(node, 16) || size > 2 * PANEL ||
+    const int size = least_size(t);
+    if (!step->context->device.hopper || !multiplies_16_bits(step) || !has_aligned_rows(node, 16) || !size ||
         repeats(node->inputs[0]->tensor) || repeats(node->inputs[1]->tensor) || repeats(node->inputs[2]->tensor))
         return ci_decline(step, "it needs Hopper, 16 bits, and aligned heads of up to 128 elements");
     p.quantize = ci_cover_quantize(step, step->node);
@@ -345,6 +361,7 @@ cinfer_status prepare(ci_step *step) {
     if (p.mask.form == MaskForm::TERMS)
         p.terms.prepare();
     p.query_blocks = Divisor::of(count_query_blocks(p.task, p.groups));
+    p.short_items = (int)(p.groups * p.query_blocks.value - count_tiles(p.task));
     p.heads = Divisor::of(p.task.heads);
     p.items = Schedule::of(step, p.task.batch * p.task.heads * p.query_blocks.value);
     CI_TRY(map_heads(&p.query, node, 0, 64 * p.groups));
@@ -352,13 +369,11 @@ cinfer_status prepare(ci_step *step) {
     return map_heads(&p.value, node, 2, FORMS[p.form].chunk);
 }
 
-// A head's last item may leave warpgroups idle, and is then quicker. A grid that shares a factor with a head's items
-// would give all of those to the same blocks.
+// A grid that shares a factor with a head's items would give all the short ones to the same blocks.
 dim3 choose_grid(const ci_step *step, const Params &p) {
     const unsigned most = p.items.persistent_grid(step).x, items = p.query_blocks.value;
-    const bool uneven = ci_ceil_div(p.task.queries, 64) % p.groups != 0;
     const int64_t rounds = ci_ceil_div(p.items.tiles, most);
-    for (unsigned grid = most; uneven && grid * rounds >= p.items.tiles; grid--)
+    for (unsigned grid = most; p.short_items && grid * rounds >= p.items.tiles; grid--)
         if (std::gcd(grid, items) == 1)
             return grid;
     return most;

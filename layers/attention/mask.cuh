@@ -166,12 +166,21 @@ struct MaskTerms {
 
     template <class T, int N>
     __device__ __forceinline__ void add(float (&scores)[N], uint32_t line, float unscale, int first_key) const {
+        if (found.width % 32 == 0)
+            add_runs<T, 32>(scores, line, unscale, first_key);
+        else
+            add_runs<T, 1>(scores, line, unscale, first_key);
+    }
+
+    // Each RUN of keys lies in one row of the grid, which is looked up once.
+    template <class T, int RUN, int N>
+    __device__ __forceinline__ void add_runs(float (&scores)[N], uint32_t line, float unscale, int first_key) const {
         uint32_t own_key = first_key + threadIdx.x % 4 * 2, columns = line + 4 * own_key, rows = line + 4 * found.width;
         uint32_t back = -4 * found.width;
         pin(own_key), pin(columns), pin(rows), pin(back);
 #pragma unroll
         for (int i = 0; i < N / 2; i++) {
-            const uint32_t further = i / 2 * 8 + i % 2, row = __umulhi(own_key + further, reciprocal);
+            const uint32_t further = i / 2 * 8 + i % 2, row = __umulhi(own_key + further / RUN * RUN, reciprocal);
             const float2 sums = unpack<T>(add_pairs<T>(at_address<uint32_t>(columns + row * back + 4 * further),
                                                        at_address<uint32_t>(rows + 4 * row)));
             scores[i / 2 * 4 + i % 2] += unscale * sums.x;

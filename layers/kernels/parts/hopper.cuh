@@ -152,6 +152,7 @@ CI_DEVICE void wgmma_wait() {
 #define CI_D4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
 #define CI_D16(c, i) CI_D4(c, i), CI_D4(c, i + 4), CI_D4(c, i + 8), CI_D4(c, i + 12)
 #define CI_D32(c, i) CI_D16(c, i), CI_D16(c, i + 16)
+#define CI_SUMS_16(c) CI_D4(c, 0), CI_D4(c, 4)
 #define CI_SUMS_32(c) CI_D16(c, 0)
 #define CI_SUMS_64(c) CI_D32(c, 0)
 #define CI_SUMS_96(c) CI_SUMS_64(c), CI_D16(c, 32)
@@ -181,7 +182,7 @@ CI_DEVICE void wgmma_wait() {
     else                                                                                                               \
         CI_WGMMA_AS(n, "k32.s32.u8.s8", add, operands, "+r", __VA_ARGS__)
 
-// d[64 x n] = a[64 x k] * b[n x k]' + (add ? d : 0), where k elements are 32 bytes and n is 32, 64, 96, 128, 192 or
+// d[64 x n] = a[64 x k] * b[n x k]' + (add ? d : 0), where k elements are 32 bytes and n is 16, 32, 64, 96, 128, 192 or
 // 256. `b` is a descriptor; `a` is one too, or each warp's 16 rows as mma holds them. With B_TRANSPOSED, b is stored as
 // [k x n]. For qu8, b is q8; or a is, if they are SWAPPED.
 #define CI_WGMMA(n, sums, i0, i1, i2, i3, i4, i5, i6)                                                                  \
@@ -195,6 +196,7 @@ CI_DEVICE void wgmma_wait() {
         CI_WGMMA_FOR_T(n, i5, "{" sums "}, {%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, %" #i4 ", p", ", %" #i6, "r"(a[0]),  \
                        "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"((int)B_TRANSPOSED));                     \
     }
+CI_WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, 13, 14)
 CI_WGMMA(32, CI_TEN() "%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22)
 CI_WGMMA(64, CI_TO_30 "%30,%31", 32, 33, 34, 35, 36, 37, 38)
 CI_WGMMA(96, CI_TO_30 CI_TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47", 48, 49, 50, 51, 52, 53, 54)
