@@ -1,4 +1,5 @@
-// Three ways to rank a line. The order of candidates is total, so all give the same indices.
+// Three ways to rank a line, beside that of top_k_radix.cu. The order of candidates is total, so all give the same
+// indices.
 #include "common/walk.cuh"
 #include "top_k/top_k.h"
 
@@ -137,6 +138,8 @@ cinfer_status ci_rank_on_gpu(ci_step *step, const ci_ranking *job) {
             p.lanes *= 2;
         return launch(step, find_best, grid_for(p.lines.items, THREADS / p.lanes, THREADS), p);
     }
+    if (ci_suits_radix(job))
+        return ci_rank_by_radix(step, job);
     if (job->size <= CI_SORTED_CHUNK || job->k <= CI_MOST_KEPT)
         return sort_in_rounds(step, p);
     p.chunks = (int)ci_ceil_div(job->size, THREADS);

@@ -19,6 +19,8 @@ typedef struct {
 
 /* A GPU sorts chunks of a line, and keeps the best of each for the next round, as long as that halves them. */
 enum { CI_SORTED_CHUNK = 4096, CI_MOST_KEPT = CI_SORTED_CHUNK / 2 };
+/* Up to this k, it finds the best of many floats by their digits instead. */
+enum { CI_MOST_SELECTED = 1024 };
 
 typedef struct {
     int64_t key;
@@ -26,6 +28,8 @@ typedef struct {
 } ci_candidate;
 
 cinfer_status ci_rank_on_gpu(ci_step *step, const ci_ranking *job);
+bool ci_suits_radix(const ci_ranking *job);
+cinfer_status ci_rank_by_radix(ci_step *step, const ci_ranking *job);
 
 CI_C_END
 
