@@ -63,7 +63,8 @@ typedef struct ci_node {
     struct ci_node *owner; /* whose storage holds the tensor: itself, the source of a view, or a concat */
     int64_t offset;        /* within that storage, in elements; storage is aligned to 256 bytes */
     bool is_view;          /* it shares its first input's storage, so no step computes it */
-    bool is_port; /* it lies in the caller's memory: `data` changes between runs and has only its type's alignment */
+    bool is_port;  /* it lies in the caller's memory: `data` changes between runs and has only its type's alignment */
+    bool is_fixed; /* it doesn't depend on the inputs' values, so a plan computes it once */
 
     ci_precision precision; /* never one of 8 bits: that is CI_FP16, and sets the next */
     bool may_use_8_bits;

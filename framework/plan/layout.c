@@ -59,6 +59,7 @@ static ci_node *add_copy(const pass *p, ci_node *source, ci_dtype dtype, ci_orde
                       .inputs = inputs,
                       .input_count = 1,
                       .owner = copy,
+                      .is_fixed = source->is_fixed,
                       .tensor = {.dtype = dtype, .shape = source->tensor.shape, .quantum = source->tensor.quantum},
                       .precision = source->precision};
     ci_tensor_pack(&copy->tensor, order, multiple);
@@ -94,9 +95,16 @@ static bool try_view(ci_node *node) {
     return !source->is_port && node->type->view(node);
 }
 
+/* Would the view drop the only channel of a product's image, and leave each element alone in its 16 bytes? */
+static bool is_sparse(const pass *p, const ci_node *view) {
+    const ci_node *image = view->inputs[0];
+    return image->type->flops && image->type->layout == CI_LAYOUT_IMAGE && image->tensor.shape.dims[1] == 1 &&
+           view->tensor.shape.rank < 4 && alignment(p, image->tensor.dtype) > 1;
+}
+
 static cinfer_status lay_out_view(pass *p, ci_node *node) {
     node->is_view = true;
-    if (try_view(node))
+    if (!is_sparse(p, node) && try_view(node))
         return CINFER_OK;
     CI_TRY(adapt(p, &node->inputs[0], PACKED, node->tensor.dtype));
     return try_view(node) ? CINFER_OK : ci_fail(CINFER_ERROR_UNSUPPORTED, "strides can't express it");
@@ -113,8 +121,12 @@ static ci_order output_order(const ci_node *node) {
     for (int i = 0; node->type->layout == CI_LAYOUT_FOLLOW && i < node->input_count; i++) {
         const ci_tensor *input = &node->inputs[i]->tensor;
         /* Of equal sizes, a constant's order counts for less than that of a computed tensor. */
-        const int64_t size = 2 * ci_min(ci_shape_count(&input->shape), ci_tensor_span(input)) +
-                             (node->inputs[i]->owner->type->layout != CI_LAYOUT_WEIGHT);
+        const int64_t size =
+            2 * ci_min(ci_shape_count(&input->shape), ci_tensor_span(input)) + !node->inputs[i]->is_fixed;
+        /* An image that is reduced from more axes keeps its channels innermost. */
+        if (rank == 4 && input->shape.rank > rank &&
+            input->shape.dims[ci_order_of(input).axes[input->shape.rank - 1]] == node->tensor.shape.dims[1])
+            return ci_order_channels_last(rank);
         if (input->shape.rank == rank && size > most) {
             largest = input;
             most = size;
@@ -127,7 +139,8 @@ static ci_order output_order(const ci_node *node) {
 static void move_home(const pass *p, ci_node *node) {
     const ci_home home = p->homes[node->index];
     const ci_dtype dtype = node->tensor.dtype;
-    if (!home.concat || home.concat == node || home.concat->tensor.dtype != dtype)
+    if (!home.concat || home.concat == node || home.concat->tensor.dtype != dtype ||
+        home.concat->is_fixed != node->is_fixed)
         return;
     /* Any other layout can pass for an image when it has one channel, but needs its last axis to stay adjacent. */
     bool moves = (node->type->layout == CI_LAYOUT_IMAGE || node->type->layout == CI_LAYOUT_FOLLOW) &&
@@ -140,6 +153,24 @@ static void move_home(const pass *p, ci_node *node) {
     ci_tensor_pack(&home.concat->tensor, ci_order_channels_last(4), alignment(p, dtype));
     memcpy(node->tensor.strides, home.concat->tensor.strides, sizeof node->tensor.strides);
     node->offset = home.channel;
+}
+
+/* Copies a fixed operand whose elements lie apart along the result's innermost axis, since that is done only once. */
+static cinfer_status align_operand(pass *p, const ci_node *node, ci_node **operand) {
+    const ci_tensor *result = &node->tensor, *tensor = &(*operand)->tensor;
+    const int rank = tensor->shape.rank;
+    if (node->is_fixed || !(*operand)->is_fixed || !ci_is_float(tensor->dtype) || !rank || !result->shape.rank ||
+        ci_shape_count(&tensor->shape) > ci_tensor_span(tensor))
+        return CINFER_OK;
+    const int inner = ci_order_of(result).axes[result->shape.rank - 1], axis = inner + rank - result->shape.rank;
+    if (axis < 0 || tensor->strides[axis] <= 1 || tensor->shape.dims[axis] == 1 ||
+        tensor->shape.dims[axis] != result->shape.dims[inner])
+        return CINFER_OK;
+    ci_order order = ci_order_row_major(rank);
+    for (int i = axis; i < rank; i++)
+        order.axes[i] = i + 1 < rank ? i + 1 : axis;
+    *operand = add_copy(p, *operand, tensor->dtype, order, alignment(p, tensor->dtype));
+    return *operand ? CINFER_OK : ci_no_memory();
 }
 
 static cinfer_status lay_out(pass *p, ci_node *node) {
@@ -158,9 +189,16 @@ static cinfer_status lay_out(pass *p, ci_node *node) {
         return CINFER_OK;
     node->owner = node;
     const bool padded = layout != CI_LAYOUT_PACKED && layout != CI_LAYOUT_WEIGHT;
-    ci_tensor_pack(&node->tensor, output_order(node), padded ? alignment(p, dtype) : 1);
+    const ci_order order = output_order(node);
+    const ci_shape *shape = &node->tensor.shape;
+    /* Such as pairs of coordinates, which no product reads. */
+    const bool tuples = layout == CI_LAYOUT_FOLLOW && shape->rank > 4 &&
+                        2 * shape->dims[order.axes[shape->rank - 1]] <= alignment(p, dtype);
+    ci_tensor_pack(&node->tensor, order, padded && !tuples ? alignment(p, dtype) : 1);
     if (padded)
         move_home(p, node);
+    for (int i = 0; layout == CI_LAYOUT_FOLLOW && i < node->input_count; i++)
+        CI_TRY(align_operand(p, node, &node->inputs[i]));
     return CINFER_OK;
 }
 
@@ -194,6 +232,7 @@ static cinfer_status add_output(pass *p, ci_node **output, const cinfer_tensor *
     if (!(*output = add_copy(p, *output, dtype, order, 1)))
         return ci_no_memory();
     (*output)->is_port = true;
+    (*output)->is_fixed = false;
     return CINFER_OK;
 }
 
@@ -212,7 +251,7 @@ cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const c
     const int layer_count = plan->node_count;
     size_t most_copies = 2 * (size_t)plan->output_count;
     for (int i = 0; i < layer_count; i++)
-        most_copies += (size_t)layers[i]->input_count;
+        most_copies += 2 * (size_t)layers[i]->input_count;
     pass p = {plan, ci_pool_alloc(&plan->pool, most_copies, sizeof(ci_node *)),
               ci_pool_alloc(&plan->pool, (size_t)layer_count, sizeof(ci_home))};
     for (int i = 0; i < layer_count; i++) {

@@ -50,17 +50,31 @@ static void place(block *new, block **lowest, bool reuse) {
     *lowest = new;
 }
 
+/* Takes what the setup leaves for the runs out of the arena. */
+static void keep_fixed(ci_plan *plan, block *blocks) {
+    plan->kept_bytes = 0;
+    for (int i = 0; i < plan->node_count; i++) {
+        plan->kept_places[i] = CI_NOWHERE;
+        if (blocks[i].first < plan->setup_count && blocks[i].last >= plan->setup_count) {
+            plan->kept_places[i] = plan->kept_bytes;
+            plan->kept_bytes += blocks[i].bytes;
+            blocks[i].bytes = 0;
+        }
+    }
+}
+
 cinfer_status ci_pass_memory(ci_plan *plan) {
-    const int count = plan->node_count + plan->step_count;
+    const int steps = plan->setup_count + plan->step_count, count = plan->node_count + steps;
     const size_t guard = (size_t)ci_round_up((int64_t)plan->options->guard_bytes, ALIGNMENT);
     block *blocks = calloc((size_t)count, sizeof *blocks), *lowest = NULL;
     if (!blocks)
         return ci_no_memory();
-    for (int i = 0; i < plan->step_count; i++) {
-        ci_step_visit(plan->steps[i], note_use, &(survey){blocks, i});
-        const size_t scratch = (size_t)ci_round_up((int64_t)plan->steps[i]->scratch_bytes, ALIGNMENT);
+    for (int i = 0; i < steps; i++) {
+        ci_step_visit(plan->setup[i], note_use, &(survey){blocks, i});
+        const size_t scratch = (size_t)ci_round_up((int64_t)plan->setup[i]->scratch_bytes, ALIGNMENT);
         blocks[plan->node_count + i] = (block){.bytes = scratch, .first = i, .last = i};
     }
+    keep_fixed(plan, blocks);
     for (int i = 0; i < count; i++) {
         blocks[i].place = &plan->places[i];
         plan->places[i] = CI_NOWHERE;

@@ -35,7 +35,7 @@ bool ci_cover(ci_step *step, ci_node *node) {
     if (!node || ci_covers(step, node))
         return node != NULL;
     if (step->node_count >= step->offers->most_nodes || abs(node->index - step->node->index) >= CI_FUSION_REACH ||
-        !(node->is_view || ci_is_computed(node)))
+        !(node->is_view || (ci_is_computed(node) && node->is_fixed == step->node->is_fixed)))
         return false;
     const bool planners_copy = node->type != node->layer->type;
     if (!node->is_view && !planners_copy &&

@@ -7,15 +7,17 @@
 cinfer_status ci_pass_shapes(ci_plan *plan, const cinfer_tensor *inputs);
 /* Gives each node the precision and backend that the user chose for it. */
 void ci_pass_choices(ci_plan *plan);
+/* Marks the nodes that don't depend on the inputs' values, and puts them first, so that they keep no others apart. */
+cinfer_status ci_pass_fixed(ci_plan *plan);
 /* Gives each node its element type, strides and owner, and adds the copies, among them those from and to ports. */
 cinfer_status ci_pass_layout(ci_plan *plan, const cinfer_tensor *inputs, const cinfer_tensor *outputs);
 /* Asks the implementations for their offers, fused ones included. */
 cinfer_status ci_pass_offers(ci_plan *plan);
-/* Fills plan->steps. */
+/* Fills plan->setup and plan->steps. */
 cinfer_status ci_pass_selection(ci_plan *plan);
 /* The same, but where the offers hold no cover it names the node that it can't get past. Otherwise `stuck` is -1. */
 cinfer_status ci_find_cover(ci_plan *plan, int *stuck);
-/* Fills plan->places. */
+/* Fills plan->places and plan->kept_places. */
 cinfer_status ci_pass_memory(ci_plan *plan);
 
 /* Does every layer that the options name exist? */

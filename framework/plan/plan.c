@@ -1,4 +1,5 @@
 #include "core/constants.h"
+#include "device/gpu.h"
 #include "plan/passes.h"
 
 #include <stdlib.h>
@@ -42,10 +43,12 @@ static cinfer_status run_passes(ci_plan *plan, const cinfer_tensor *inputs, cons
     plan->outputs = plan->inputs + plan->input_count;
     CI_TRY(ci_pass_shapes(plan, inputs));
     ci_pass_choices(plan);
+    CI_TRY(ci_pass_fixed(plan));
     CI_TRY(ci_pass_layout(plan, inputs, outputs));
-    plan->steps = ci_pool_alloc(&plan->pool, (size_t)plan->node_count, sizeof(ci_step *));
+    plan->setup = ci_pool_alloc(&plan->pool, (size_t)plan->node_count, sizeof(ci_step *));
     plan->places = ci_pool_alloc(&plan->pool, 2 * (size_t)plan->node_count, sizeof *plan->places);
-    return plan->steps && plan->places ? ci_pass_offers(plan) : ci_no_memory();
+    plan->kept_places = ci_pool_alloc(&plan->pool, (size_t)plan->node_count, sizeof *plan->kept_places);
+    return plan->setup && plan->places && plan->kept_places ? ci_pass_offers(plan) : ci_no_memory();
 }
 
 cinfer_status ci_plan_create(const cinfer_model *model, const cinfer_options *options, ci_context *context,
@@ -63,7 +66,7 @@ cinfer_status ci_plan_create(const cinfer_model *model, const cinfer_options *op
 
 static void release_steps(ci_plan *plan) {
     while (plan->prepared) {
-        ci_step *step = plan->steps[--plan->prepared];
+        ci_step *step = plan->setup[--plan->prepared];
         if (step->impl->release)
             step->impl->release(step);
         step->next = NULL;
@@ -103,32 +106,41 @@ static cinfer_status point_tensor(ci_plan *plan, ci_node *node, char *arena) {
         CI_TRY(ci_constant(&plan->constants, node, "tensor", ci_storage_bytes(node), fill_constant, node, &storage));
     else if (owner->type->layout == CI_LAYOUT_WEIGHT)
         storage = owner->tensor.data;
+    else if (plan->kept_places[owner->index] != CI_NOWHERE)
+        storage = (char *)plan->kept.data + plan->kept_places[owner->index];
     else if (plan->places[owner->index] != CI_NOWHERE)
         storage = arena + plan->places[owner->index];
     node->tensor.data = storage ? (char *)storage + (size_t)node->offset * ci_dtype_size(node->tensor.dtype) : NULL;
     return CINFER_OK;
 }
 
-cinfer_status ci_plan_prepare(ci_plan *plan, void *arena) {
-    release_steps(plan);
-    for (int i = 0; i < plan->node_count; i++)
-        if (!plan->nodes[i]->is_port)
-            CI_TRY(ci_blame(plan->nodes[i], point_tensor(plan, plan->nodes[i], arena)));
-    while (plan->prepared < plan->step_count) {
-        ci_step *step = plan->steps[plan->prepared++];
-        step->next = plan->prepared < plan->step_count ? plan->steps[plan->prepared] : NULL;
-        step->scratch = step->scratch_bytes ? (char *)arena + plan->places[plan->node_count + step->position] : NULL;
-        if (step->impl->prepare)
-            CI_TRY(ci_blame(step->node, step->impl->prepare(step)));
-    }
+static cinfer_status run_steps(ci_step **steps, int count) {
+    for (int i = 0; i < count; i++)
+        CI_TRY(ci_blame(steps[i]->node, steps[i]->impl->run(steps[i])));
     return CINFER_OK;
 }
 
-cinfer_status ci_plan_run(ci_plan *plan) {
-    for (int i = 0; i < plan->step_count; i++)
-        CI_TRY(ci_blame(plan->steps[i]->node, plan->steps[i]->impl->run(plan->steps[i])));
-    return CINFER_OK;
+cinfer_status ci_plan_prepare(ci_plan *plan, void *arena) {
+    const int count = plan->setup_count + plan->step_count;
+    release_steps(plan);
+    if (plan->kept_bytes)
+        CI_TRY(ci_buffer_reserve(&plan->context->device, &plan->kept, plan->kept_bytes));
+    for (int i = 0; i < plan->node_count; i++)
+        if (!plan->nodes[i]->is_port)
+            CI_TRY(ci_blame(plan->nodes[i], point_tensor(plan, plan->nodes[i], arena)));
+    while (plan->prepared < count) {
+        const size_t scratch = plan->places[plan->node_count + plan->prepared];
+        ci_step *step = plan->setup[plan->prepared++];
+        step->next = plan->prepared < count ? plan->setup[plan->prepared] : NULL;
+        step->scratch = step->scratch_bytes ? (char *)arena + scratch : NULL;
+        if (step->impl->prepare)
+            CI_TRY(ci_blame(step->node, step->impl->prepare(step)));
+    }
+    CI_TRY(run_steps(plan->setup, plan->setup_count));
+    return plan->setup_count && plan->context->device.index >= 0 ? ci_gpu_wait(plan->context->stream) : CINFER_OK;
 }
+
+cinfer_status ci_plan_run(ci_plan *plan) { return run_steps(plan->steps, plan->step_count); }
 
 void ci_plan_free(ci_plan *plan) {
     if (!plan)
@@ -137,6 +149,8 @@ void ci_plan_free(ci_plan *plan) {
     for (int i = 0; i < plan->offer_count; i++)
         ci_constants_drop(plan->offers[i]);
     ci_constants_drop(&plan->constants);
+    if (plan->kept.data)
+        ci_buffer_free(&plan->context->device, &plan->kept);
     ci_pool_free(&plan->pool);
     free(plan);
 }

@@ -1,6 +1,7 @@
 /* A plan: the steps that run a model at one set of input shapes. Each pass has its own file. */
 #pragma once
 
+#include "core/buffer.h"
 #include "core/options.h"
 #include "core/step.h"
 
@@ -21,13 +22,17 @@ typedef struct ci_plan {
 
     ci_step **offers; /* every step that an implementation offered */
     int offer_count;
-    ci_step **steps; /* the chosen ones, in running order */
-    int step_count;
+    /* The chosen ones in running order, in one array: those of fixed nodes, which run once, and those of each run. */
+    ci_step **setup, **steps;
+    int setup_count, step_count;
 
     size_t *places; /* where storage starts in the arena: for owners by index, then for the steps' scratch */
     size_t arena_bytes;
+    /* The fixed tensors that runs read lie in the plan's own memory, since other plans share the arena. */
+    size_t *kept_places, kept_bytes;
+    ci_buffer kept;
     ci_step constants; /* holds the tensors of constant layers */
-    int prepared;      /* how many of the steps `prepare` has been called on */
+    int prepared;      /* how many steps, from `setup` on, `prepare` has been called on */
 } ci_plan;
 
 /* Runs the passes from shapes to offers. Of `inputs` it reads all but `data` and `memory`; of `outputs`, which has
@@ -43,7 +48,7 @@ cinfer_status ci_plan_recall(ci_plan *plan);
 /* Chooses the offers that cover every node at the least cost, and places their tensors in an arena. It may be called
  * again with other costs. */
 cinfer_status ci_plan_choose(ci_plan *plan);
-/* Points the tensors into `arena`, of arena_bytes aligned to 256, and prepares the steps. */
+/* Points the tensors into `arena`, of arena_bytes aligned to 256, prepares the steps, and runs the setup. */
 cinfer_status ci_plan_prepare(ci_plan *plan, void *arena);
 /* Calls each step's `run`, once the ports have their `data`. */
 cinfer_status ci_plan_run(ci_plan *plan);

@@ -67,7 +67,8 @@ static void take(ci_step *offer, int index, const route *from, station *next) {
 }
 
 static int by_position(const void *a, const void *b) {
-    return (*(ci_step *const *)a)->position - (*(ci_step *const *)b)->position;
+    const ci_step *x = *(ci_step *const *)a, *y = *(ci_step *const *)b;
+    return x->node->is_fixed != y->node->is_fixed ? y->node->is_fixed - x->node->is_fixed : x->position - y->position;
 }
 
 /* Gives the node that no route gets past, or -1. */
@@ -89,12 +90,16 @@ static int walk(ci_plan *plan, station *stations, int *next_offer) {
         if (!stations[i + 1].route_count)
             return i;
     }
+    int count = 0;
     for (const route *at = stations[plan->node_count].routes; at; at = at->before)
         if (at->taken) {
             at->taken->position = ci_first_written(at->taken);
-            plan->steps[plan->step_count++] = at->taken;
+            plan->setup[count++] = at->taken;
+            plan->setup_count += at->taken->node->is_fixed;
         }
-    qsort(plan->steps, (size_t)plan->step_count, sizeof(ci_step *), by_position);
+    qsort(plan->setup, (size_t)count, sizeof(ci_step *), by_position);
+    plan->steps = plan->setup + plan->setup_count;
+    plan->step_count = count - plan->setup_count;
     for (int i = 0; i < plan->step_count; i++)
         plan->steps[i]->position = i;
     return -1;
@@ -103,7 +108,7 @@ static int walk(ci_plan *plan, station *stations, int *next_offer) {
 cinfer_status ci_find_cover(ci_plan *plan, int *stuck) {
     station *stations = calloc((size_t)plan->node_count + 1, sizeof *stations);
     int *next_offer = calloc((size_t)plan->offer_count + 1, sizeof *next_offer);
-    plan->step_count = 0;
+    plan->setup_count = plan->step_count = 0;
     const cinfer_status status = stations && next_offer ? CINFER_OK : ci_no_memory();
     *stuck = status ? -1 : walk(plan, stations, next_offer);
     free(stations);

@@ -8,7 +8,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 cinfer_status ci_net_enter(const cinfer_net *net, int *previous) {
     *previous = -1;
@@ -20,25 +19,6 @@ cinfer_status ci_net_enter(const cinfer_net *net, int *previous) {
 void ci_net_leave(const cinfer_net *net, int previous) {
     if (net->context.device.index >= 0)
         ci_gpu_leave(previous);
-}
-
-void ci_buffer_free(const ci_device *device, ci_buffer *buffer) {
-    (device->index < 0 ? free : ci_gpu_free)(buffer->data);
-    *buffer = (ci_buffer){0};
-}
-
-cinfer_status ci_buffer_reserve(const ci_device *device, ci_buffer *buffer, size_t bytes) {
-    if (bytes <= buffer->bytes)
-        return CINFER_OK;
-    ci_buffer_free(device, buffer);
-    /* The system may promise more than it has, and kill the process that uses it. */
-    const size_t installed = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
-    if (device->index >= 0)
-        CI_TRY(ci_gpu_alloc(bytes, &buffer->data));
-    else if (bytes > installed || !(buffer->data = aligned_alloc(256, (bytes / 256 + 1) * 256)))
-        return ci_fail(CINFER_ERROR_MEMORY, "out of host memory: %zu MB are needed", bytes / 1000000);
-    buffer->bytes = bytes;
-    return CINFER_OK;
 }
 
 void ci_pinned_free(ci_buffer *pinned) {

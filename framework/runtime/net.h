@@ -7,12 +7,6 @@ CI_C_BEGIN
 
 #define CI_MAX_PLANS 16
 
-/* Memory on the net's device that only grows. */
-typedef struct {
-    void *data;
-    size_t bytes;
-} ci_buffer;
-
 /* Page-locked memory, and as much on the GPU to copy it to. */
 typedef struct {
     ci_buffer pinned, on_gpu;
@@ -64,9 +58,6 @@ cinfer_status ci_explain_overflow(ci_plan *plan);
 /* Sets net->report. `microseconds`, one for each step, may be NULL. */
 cinfer_status ci_report_plan(cinfer_net *net, const ci_plan *plan, const double *microseconds);
 
-/* Makes room for `bytes`. Growing loses the contents, so no work may be using them; on failure the buffer is empty. */
-cinfer_status ci_buffer_reserve(const ci_device *device, ci_buffer *buffer, size_t bytes);
-void ci_buffer_free(const ci_device *device, ci_buffer *buffer);
 /* Likewise. Pinning is slow, so these grow with room to spare. */
 cinfer_status ci_pinned_reserve(ci_buffer *pinned, size_t bytes);
 void ci_pinned_free(ci_buffer *pinned);

@@ -115,15 +115,16 @@ static cinfer_status try_plan(examination *e, const target *t, ci_plan *plan, ci
     if (forced)
         forced->cost += DECISIVE_COST;
     CI_TRY(chosen);
+    const int count = plan->setup_count + plan->step_count;
     int forced_at = -1;
-    for (int i = 0; forced && i < plan->step_count; i++)
-        forced_at = plan->steps[i] == forced ? i : forced_at;
+    for (int i = 0; forced && i < count; i++)
+        forced_at = plan->setup[i] == forced ? i : forced_at;
     if (forced && forced_at < 0) /* every offer for a neighbour absorbs this layer, so no net can run it alone either */
         return CINFER_OK;
 
     ci_words steps = {0};
-    for (int i = 0; i < plan->step_count; i++) {
-        const ci_step *step = plan->steps[i];
+    for (int i = 0; i < count; i++) {
+        const ci_step *step = plan->setup[i];
         char word[128];
         snprintf(word, sizeof word, "%s%s/%s", i == forced_at ? "*" : "", step->impl->name, step->variant.name);
         ci_words_add(&steps, word);

@@ -34,8 +34,8 @@ static ci_plan *plan_of(const cinfer_model *model, const cinfer_options *options
 /* Each node is computed once, and written before any other step reads it. */
 static void check_steps(const ci_plan *plan) {
     bool *done = calloc((size_t)plan->node_count, sizeof *done);
-    for (int i = 0; i < plan->step_count; i++) {
-        const ci_step *step = plan->steps[i];
+    for (int i = 0; i < plan->setup_count + plan->step_count; i++) {
+        const ci_step *step = plan->setup[i];
         for (int j = 0; j < step->node_count; j++)
             for (int k = 0; k < step->nodes[j]->input_count; k++) {
                 const ci_node *input = step->nodes[j]->inputs[k];
