@@ -1,4 +1,5 @@
 #include "kernels/reduce/reduce.h"
+#include "kernels/elementwise/elementwise.h"
 
 typedef struct {
     ci_reducer function;
@@ -36,6 +37,11 @@ static cinfer_status shape(ci_node *node) {
     return CINFER_OK;
 }
 
+ci_reducer ci_reduce_function(const ci_node *node, unsigned *axes) {
+    (void)reduced_axes(node, axes); /* the shape rule has checked them */
+    return ((const reduce *)node->attrs)->function;
+}
+
 bool ci_reduce_is_image_mean(const ci_node *node) {
     unsigned axes;
     return ci_node_is(node, "reduce") && ((const reduce *)node->attrs)->function == CI_MEAN &&
@@ -45,8 +51,8 @@ bool ci_reduce_is_image_mean(const ci_node *node) {
 /* `output` becomes the node's tensor with the reduced axes kept. */
 static ci_reduction job_of(const ci_node *node, ci_tensor *output) {
     const reduce *r = node->attrs;
-    ci_reduction job = {r->function, 0, ci_input_of(node, 0), output};
-    (void)reduced_axes(node, &job.axes); /* the shape rule has checked them */
+    ci_reduction job = {.input = ci_input_of(node, 0), .output = output};
+    job.function = ci_reduce_function(node, &job.axes);
     *output = node->tensor;
     output->shape = job.input->shape;
     for (int axis = 0, own = 0; axis < output->shape.rank; axis++) {
@@ -62,7 +68,9 @@ static void propose(ci_step *step) {
     ci_tensor output;
     const ci_reduction job = job_of(step->node, &output);
     step->scratch_bytes = ci_reduction_scratch(step, &job);
-    ci_offer(step, ci_roofline(step, 0.8, 1));
+    /* Results are stored one by one, which tells where lines are short. */
+    const double line = (double)ci_shape_count(&job.input->shape) / (double)ci_shape_count(&output.shape);
+    ci_offer(step, ci_roofline(step, fmin(0.1 + line / 24, 0.8), 1));
 }
 
 static cinfer_status run(ci_step *step) {
@@ -71,7 +79,7 @@ static cinfer_status run(ci_step *step) {
     return CI_ON_DEVICE(ci_reduction, step, &job);
 }
 
-static const ci_impl *const impls[] = {CI_CPU_AND_CUDA("reduce", .propose = propose, .run = run) NULL};
+static const ci_impl *const impls[] = {CI_ELEMENTWISE_IMPLS("reduce", .propose = propose, .run = run) NULL};
 
 const ci_layer_type ci_reduce_type = {
     .name = "reduce",

@@ -1,5 +1,7 @@
 #include "softmax/softmax.h"
 
+#include "kernels/elementwise/elementwise.h"
+
 extern const ci_impl ci_softmax_vector, ci_softmax_cuda, ci_softmax_cudnn;
 
 static const ci_attr attrs[] = {
@@ -51,7 +53,7 @@ static ci_score_effect scores(const void *softmax) {
 
 static const ci_impl plain = {.name = "softmax_cpu", .backend = CI_CPU, .run = run};
 static const ci_impl *const impls[] = {&plain, &ci_softmax_vector,
-                                       CI_IF_CUDA(&ci_softmax_cuda, &ci_softmax_cudnn) NULL};
+                                       CI_IF_CUDA(&ci_softmax_cuda, &ci_elementwise_program, &ci_softmax_cudnn) NULL};
 
 const ci_layer_type ci_softmax_type = {
     .name = "softmax",

@@ -57,6 +57,16 @@ auto kernel_for(const Lines &lines) {
     return lines.choose(softmax<T, 1, 1>, softmax<T, WIDE<T>, 1>, softmax<T, WIDE<T>, WIDE<T>>);
 }
 
+// A line along memory costs its threads about this many instructions, however short it is.
+void propose(ci_step *step) {
+    constexpr double LINE = 1400;
+    const ci_tensor *input = ci_input_of(step->node, 0);
+    const int axis = ci_axis_of(step->node, ((const ci_softmax *)step->node->attrs)->axis);
+    const int64_t lines = input->strides[axis] == 1 ? ci_shape_count(&input->shape) / input->shape.dims[axis] : 0;
+    const double issuing = lines * LINE / (step->context->device.rates.flops[CI_FP32] / 2);
+    ci_offer(step, fmax(ci_roofline(step, 0.7, 1), CI_LAUNCH_COST + issuing));
+}
+
 cinfer_status run(ci_step *step) {
     const ci_node *node = step->node;
     const auto *attrs = (const ci_softmax *)node->attrs;
@@ -69,4 +79,5 @@ cinfer_status run(ci_step *step) {
 
 } // namespace
 
-extern "C" const ci_impl ci_softmax_cuda = {.name = "softmax_cuda", .backend = CI_NATIVE, .run = run};
+extern "C" const ci_impl ci_softmax_cuda = {
+    .name = "softmax_cuda", .backend = CI_NATIVE, .propose = propose, .run = run};

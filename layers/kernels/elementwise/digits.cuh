@@ -41,7 +41,7 @@ struct Position {
 
 struct Digits {
     struct {
-        int axis;
+        int axis; // or -1 for a line that is reduced
         int64_t unit, size;
     } at[MOST_CUT_DIGITS]; // from the innermost in the result's memory
     int count = 0;
@@ -57,8 +57,19 @@ struct Digits {
     Position position() const {
         Position position = {};
         for (int d = 0; d < count; d++)
-            position.on[at[d].axis].by[d] = at[d].unit;
+            if (at[d].axis >= 0)
+                position.on[at[d].axis].by[d] = at[d].unit;
         return position;
+    }
+
+    // The digit for a line that the result lacks, or -1 if there is no room. It is the last, and is never cut.
+    int reduced(int64_t size) {
+        if (!count || at[count - 1].axis >= 0) {
+            if (count == MOST_CUT_DIGITS)
+                return -1;
+            at[count++] = {-1, 1, size};
+        }
+        return count - 1;
     }
 
     int64_t bound(const Linear &value, bool upper) const {
@@ -79,7 +90,8 @@ struct Digits {
             } else if (step * (at[d].size - 1) < divisor) {
                 rest.by[d] = value.by[d], value.by[d] = 0;
             } else {
-                if (divisor % step == 0 && at[d].size % (divisor / step) == 0 && count < MOST_CUT_DIGITS)
+                if (at[d].axis >= 0 && divisor % step == 0 && at[d].size % (divisor / step) == 0 &&
+                    count < MOST_CUT_DIGITS)
                     cut(d, divisor / step);
                 return false;
             }
@@ -147,10 +159,17 @@ struct Vectors {
     } digits[MOST_CUT_DIGITS + 1] = {}, lanes[3] = {};
     int count = 0, lane_digits = 0;
     int64_t row = 0; // as in Params
+    Form column = {0, 0, {LANES}};
+    int turn = -1; // the original digit that the turns count
 
-    Vectors(const Digits &cut, const Linear *const *uses, int use_count) {
+    // `line` is an original digit, or -1.
+    Vectors(const Digits &cut, const Linear *const *uses, int use_count, int line, bool along) {
+        if (along)
+            digits[count++] = {line, LANES, ITEMS};
         for (int d = 0; d < cut.count; d++) {
-            bool joins = count > 0;
+            if (d == line)
+                continue;
+            bool joins = count > along;
             for (int i = 0; joins && i < use_count; i++)
                 joins = uses[i]->by[d] == uses[i]->by[digits[count - 1].from] * digits[count - 1].size;
             if (joins)
@@ -158,8 +177,14 @@ struct Vectors {
             else
                 digits[count++] = {d, 1, cut.at[d].size};
         }
+        if (along) {
+            lanes[lane_digits++] = {line, 1, LANES};
+            row = cut.at[line].size % VALUES;
+            return;
+        }
+        turn = line;
         if (!count)
-            digits[count++] = {0, 1, 1};
+            digits[count++] = {MOST_CUT_DIGITS - 1, 1, 1};
         int64_t wanted = LANES;
         for (; count > 1 && digits[0].size < wanted && wanted % digits[0].size == 0; count--) {
             wanted /= (lanes[lane_digits++] = digits[0]).size;
@@ -170,19 +195,39 @@ struct Vectors {
         digits[0].unit = wanted, digits[0].size = ci_ceil_div(digits[0].size, wanted);
     }
 
-    // In a transposition, neighbouring threads should read neighbouring elements. Each writes 16 bytes anyway.
-    void follow(const Linear &input) {
-        for (int d = 1; !row && llabs(input.by[lanes[0].from]) >= LANES && d < count; d++)
-            if (input.by[digits[d].from] == 1) {
-                const Digit adjacent = digits[d];
-                memmove(digits + 1, digits, sizeof(Digit) * d);
-                digits[0] = adjacent;
-                return;
-            }
+    // Makes the digit by which the input moves least the second. Gives that step, or 0 if there is no such digit.
+    int64_t follow(const Linear &input) {
+        const auto step = [&](int d) { return (int64_t)llabs(input.by[digits[d].from]); };
+        int least = 0;
+        for (int d = 1; d < count; d++)
+            least = step(d) && (!least || step(d) < step(least)) ? d : least;
+        if (!least)
+            return 0;
+        const Digit nearest = digits[least];
+        memmove(digits + 2, digits + 1, sizeof(Digit) * (least - 1));
+        digits[1] = nearest;
+        return step(1);
+    }
+
+    // In a transposition a warp takes a tile: a few vectors from each of the rows that are neighbours in the input.
+    bool tile(const Linear &input) {
+        constexpr int WIDTH = 4;
+        Vectors tiled = *this;
+        if (llabs(input.by[lanes[0].from]) < LANES || tiled.follow(input) != 1)
+            return false;
+        *this = tiled;
+        if (const Digit whole = digits[0]; whole.size >= 2 * WIDTH && count < MOST_DIGITS) {
+            memmove(digits + 3, digits + 2, sizeof(Digit) * (count++ - 2));
+            digits[0].size = WIDTH;
+            digits[2] = {whole.from, whole.unit * WIDTH, ci_ceil_div(whole.size, WIDTH)};
+            column.by_digit[2] = WIDTH * LANES;
+            row = row || whole.size % WIDTH == 0 ? row : whole.size * LANES;
+        }
+        return true;
     }
 
     Form form_of(const Linear &value) const {
-        Form form = {(int)value.base};
+        Form form = {(int)value.base, turn < 0 ? 0 : (int)value.by[turn]};
         for (int d = 0; d < count; d++)
             form.by_digit[d] = digits[d].size > 1 ? (int)(value.by[digits[d].from] * digits[d].unit) : 0;
         for (int lane = 0; lane < LANES; lane++)

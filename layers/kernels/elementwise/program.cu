@@ -60,39 +60,58 @@ void grow(ci_step *step, uint64_t left_out) {
 }
 
 // `address` is that of the tensor, or any with its alignment. Nothing may be read around a port.
-Spacing spacing_of(const Params &p, const Access &access, uintptr_t address, bool is_port) {
+Spacing spacing_of(const Params &p, const Access &access, uintptr_t address, bool is_port, uint32_t used_lanes) {
     const int lanes = ci_dtype_lanes((ci_dtype)access.dtype);
-    bool adjacent = (address + (uintptr_t)access.form.base * (16 / lanes)) % 16 == 0, repeated = true;
+    bool aligned = (address + (uintptr_t)access.form.base * (16 / lanes)) % 16 == 0 &&
+                   access.form.by_turn % lanes == 0 && !(is_port && (p.row || used_lanes != ALL_LANES));
     for (int by : access.form.by_digit)
-        adjacent &= by % lanes == 0;
-    for (int i = 0; i < LANES; i++)
-        adjacent &= access.form.by_lane[i] == i, repeated &= access.form.by_lane[i] == 0;
+        aligned &= by % lanes == 0;
     for (int g = 0; is_port && g < p.guard_count; g++)
-        adjacent &= !p.guards[g].by_lane;
-    return repeated ? REPEATED : adjacent && !(is_port && p.row) ? ADJACENT : SCATTERED;
+        aligned &= !p.guards[g].by_lane;
+    bool adjacent = aligned, swapped = aligned, repeated = true;
+    for (int i = 0; i < LANES; i++) {
+        const int by = access.form.by_lane[i];
+        adjacent &= by == i, swapped &= by == (i ^ 1), repeated &= by == 0;
+    }
+    return repeated ? REPEATED : adjacent ? ADJACENT : swapped ? SWAPPED : SCATTERED;
 }
 
 // Memory traffic, or the machine instructions that a vector takes.
 double estimate(const ci_step *step, const Program &program) {
-    constexpr double START = 40, DIGIT = 6, GUARD = 14, INSTRUCTION = 36, GUARDED = 16, LANE_BY_LANE = 50,
-                     FUSED_FUNCTION = 40, CALLS = 200;
+    constexpr double START = 40, DIGIT = 6, GUARD = 14, INSTRUCTION = 36, GUARDED = 16, LANE_BY_LANE = 50, CURVE = 40,
+                     DIVISION = 90, CALLS = 200;
     constexpr double WAIT = 0.15; // microseconds for each instruction, where the GPU is not full
     const Params &p = program.params;
-    const auto moving = [&](const Access &access, const ci_node *node) {
+    const auto moving = [&](const Access &access, const ci_node *node, uint32_t lanes) {
         const uintptr_t address = (uintptr_t)node->offset * ci_dtype_size(node->tensor.dtype);
-        return spacing_of(p, access, address, node->is_port) == SCATTERED ? LANE_BY_LANE : 0;
+        return spacing_of(p, access, address, node->is_port, lanes) == SCATTERED ? LANE_BY_LANE : 0;
     };
-    double work = START + DIGIT * program.digit_count + GUARD * p.guard_count + moving(p.output, step->node);
+    double work =
+        START + DIGIT * program.digit_count + GUARD * p.guard_count * p.turns + moving(p.output, step->node, ALL_LANES);
+    double waits = 0;
     for (int i = 0; i < p.instruction_count; i++) {
         const Instruction &in = p.instructions[i];
-        const double own = in.kind == MEMORY                        ? moving(in.access, program.sources[i])
-                           : in.kind != FUNCTION                    ? 0
-                           : in.activation.function > CI_LAST_FUSED ? CALLS
-                                                                    : FUSED_FUNCTION;
-        work += (in.guards ? GUARDED : 0) + program.shares[i] * (INSTRUCTION + own + (in.operation > CI_MUL) * CALLS);
+        const Origin &origin = program.origins[i];
+        const double fetching = in.kind == MEMORY                        ? moving(in.access, origin.source, in.lanes)
+                                : in.kind == SOFTMAX                     ? CURVE
+                                : in.kind != FUNCTION                    ? 0
+                                : in.activation.function > CI_LAST_FUSED ? CALLS
+                                                                         : CURVE;
+        const double operating = in.operation == CI_POW ? CALLS : in.operation == CI_DIV ? DIVISION : 0;
+        const int turns = p.along ? 1 : origin.turns;
+        work += turns * ((in.guards ? GUARDED : 0) + origin.share * (INSTRUCTION + fetching + operating));
+        waits += turns * WAIT;
     }
     const double issuing = p.vectors * work / (step->context->device.rates.flops[CI_FP32] / 2);
-    return fmax(ci_roofline(step, 0.78, 1), CI_LAUNCH_COST + issuing) + WAIT * p.instruction_count;
+    return fmax(ci_roofline(step, 0.78, 1), CI_LAUNCH_COST + issuing) + waits;
+}
+
+// Other kernels may be quicker at a line, so the step is offered without each such layer too.
+const ci_node *first_line(const ci_step *step) {
+    const ci_node *first = step->node;
+    for (int i = 0; i < step->node_count; i++)
+        first = step->nodes[i]->index < first->index && combines_line(step->nodes[i]) ? step->nodes[i] : first;
+    return first;
 }
 
 void propose(ci_step *step) {
@@ -102,8 +121,10 @@ void propose(ci_step *step) {
     for (uint64_t left_out = 0; !(left_out & 1);) {
         grow(step, left_out);
         const ci_node *obstacle = compile(step, program);
-        if (!obstacle)
-            return ci_offer(step, estimate(step, program));
+        if (!obstacle) {
+            ci_offer(step, estimate(step, program));
+            obstacle = first_line(step);
+        }
         left_out |= (uint64_t)1 << (step->node->index - obstacle->index);
     }
 }
@@ -111,13 +132,15 @@ void propose(ci_step *step) {
 cinfer_status prepare(ci_step *step) {
     Program &program = *(Program *)step->state;
     for (int i = 0; i < program.params.instruction_count; i++) {
-        const ci_node *layer = program.sources[i];
-        if (program.parts[i] == Program::TENSOR)
+        const Origin &origin = program.origins[i];
+        if (origin.part == Origin::TENSOR)
             continue;
-        const float *scales, *shifts = nullptr;
-        CI_TRY(ci_node_is(layer, "prelu") ? ci_constant_floats(step, layer, 0, &scales)
-                                          : ci_batch_norm_constants(step, layer, &scales, &shifts));
-        program.params.instructions[i].access.data = (void *)(program.parts[i] == Program::SCALES ? scales : shifts);
+        const float *parts[2];
+        const int slot = origin.part == Origin::SHIFTS;
+        CI_TRY(ci_node_is(origin.source, "batch_norm")
+                   ? ci_batch_norm_constants(step, origin.source, &parts[0], &parts[1])
+                   : ci_constant_floats(step, origin.source, slot, &parts[slot]));
+        program.params.instructions[i].access.data = (void *)parts[slot];
     }
     return CINFER_OK;
 }
@@ -126,13 +149,14 @@ cinfer_status run(ci_step *step) {
     Program &program = *(Program *)step->state;
     Params &p = program.params;
     for (int i = 0; i < p.instruction_count; i++)
-        if (Access &access = p.instructions[i].access; p.instructions[i].kind == MEMORY) {
-            if (program.parts[i] == Program::TENSOR)
-                access.data = program.sources[i]->tensor.data;
-            access.spacing = spacing_of(p, access, (uintptr_t)access.data, program.sources[i]->is_port);
+        if (Instruction &in = p.instructions[i]; in.kind == MEMORY) {
+            const Origin &origin = program.origins[i];
+            if (origin.part == Origin::TENSOR)
+                in.access.data = origin.source->tensor.data;
+            in.access.spacing = spacing_of(p, in.access, (uintptr_t)in.access.data, origin.source->is_port, in.lanes);
         }
     p.output.data = step->node->tensor.data;
-    p.output.spacing = spacing_of(p, p.output, (uintptr_t)p.output.data, false);
+    p.output.spacing = spacing_of(p, p.output, (uintptr_t)p.output.data, false, ALL_LANES);
     p.overflow = step->node->is_port ? step->context->overflow : nullptr;
     return enqueue(step, program);
 }

@@ -1,6 +1,9 @@
 // Turns the nodes that a step covers into a program, from the result back to the tensors that it reads.
+#include "conv2d/conv2d.h"
 #include "kernels/elementwise/digits.cuh"
+#include "kernels/reduce/reduce.h"
 #include "pad/pad.h"
+#include "softmax/softmax.h"
 
 namespace program {
 namespace {
@@ -14,6 +17,52 @@ ci_operation operation_of(const ci_node *node) {
             return (ci_operation)(CI_ADD + i);
     return CI_FIRST;
 }
+
+// Are all of its elements one constant?
+bool is_number(const ci_node *node, float &number) {
+    if (!ci_is_float(node->tensor.dtype))
+        return false;
+    if (node->type->layout == CI_LAYOUT_WEIGHT && ci_shape_count(&node->tensor.shape) == 1)
+        number = node->type->element ? node->type->element(node, 0) : ci_weight_at(node->weights[0], 0);
+    else if (!(node->is_view || ci_node_is(node, "copy")) || !is_number(node->inputs[0], number))
+        return false;
+    float stored;
+    ci_from_floats(&stored, node->tensor.dtype, &number, 1);
+    ci_to_floats(&number, &stored, node->tensor.dtype, 1);
+    return true;
+}
+
+// The short axis of its input that a node combines, and how. A convolution with one 1x1 filter is a weighted sum.
+struct Line {
+    int axis = -1;
+    int64_t size = 0;
+    ci_reducer function = CI_SUM;
+
+    explicit Line(const ci_node *node) {
+        if (ci_node_is(node, "reduce")) {
+            unsigned axes;
+            function = ci_reduce_function(node, &axes);
+            if (function <= CI_LARGEST && __builtin_popcount(axes) == 1)
+                take(node, __builtin_ctz(axes), MOST_TURNS);
+        } else if (ci_node_is(node, "softmax")) {
+            if (const ci_softmax &softmax = *(const ci_softmax *)node->attrs; !softmax.log)
+                take(node, ci_axis_of(node, softmax.axis), VALUES);
+        } else if (ci_node_is(node, "conv2d")) {
+            const ci_conv2d &conv = *(const ci_conv2d *)node->attrs;
+            bool sums = conv.out_channels == 1;
+            for (int i = 0; i < 2; i++)
+                sums &= conv.kernel[i] == 1 && conv.stride[i] == 1 &&
+                        node->tensor.shape.dims[2 + i] == ci_input_of(node, 0)->shape.dims[2 + i];
+            if (sums)
+                take(node, 1, VALUES);
+        }
+    }
+
+    void take(const ci_node *node, int candidate, int64_t most) {
+        size = ci_input_of(node, 0)->shape.dims[candidate];
+        axis = size > 1 && size <= most ? candidate : -1;
+    }
+};
 
 // A node's element at a position.
 struct Value {
@@ -31,6 +80,7 @@ struct Scope {
     uint64_t guards;
     int depth;
     double share;
+    int turns; // the size of the line that it is reduced over, or 1
 };
 
 struct Compiler {
@@ -39,34 +89,41 @@ struct Compiler {
     Program &program;
     Params &p = program.params;
     Linear offsets[MOST_INSTRUCTIONS], conditions[MOST_GUARDS];
-    const ci_node *unreachable = nullptr; // through a view
+    const ci_node *obstacle = nullptr;
+    int line = -1;    // its digit
+    int closing = -1; // the instruction that reduces it
 
     Instruction *append(Scope scope, Kind kind, ci_operation operation = CI_FIRST, bool swapped = false) {
         if (p.instruction_count == MOST_INSTRUCTIONS)
             return nullptr;
-        program.shares[p.instruction_count] = scope.share;
+        program.origins[p.instruction_count] = {nullptr, Origin::TENSOR, scope.share, scope.turns};
         offsets[p.instruction_count] = {};
-        return &(p.instructions[p.instruction_count++] = {kind, (uint8_t)operation, swapped, 0, 0, scope.guards});
+        return &(p.instructions[p.instruction_count++] = {kind, (uint8_t)operation, swapped, (uint8_t)scope.depth,
+                                                          ALL_LANES, 0, 0, scope.guards});
     }
 
-    bool with_number(Scope scope, ci_operation operation, float number) {
-        Instruction *in = append(scope, NUMBER, operation);
+    bool with_number(Scope scope, ci_operation operation, float number, bool swapped = false) {
+        if (int exponent; operation == CI_DIV && !swapped && frexpf(number, &exponent) == 0.5f && isnormal(1 / number))
+            operation = CI_MUL, number = 1 / number;
+        Instruction *in = append(scope, NUMBER, operation, swapped);
         return in && (in->number = number, true);
     }
 
-    bool with_memory(Scope scope, ci_operation operation, bool swapped, const ci_node *source, Program::Part part,
+    bool with_memory(Scope scope, ci_operation operation, bool swapped, const ci_node *source, Origin::Part part,
                      const Linear &offset) {
         const int index = p.instruction_count;
         Instruction *in = append(scope, MEMORY, operation, swapped);
         if (!in)
             return false;
-        in->access.dtype = part == Program::TENSOR ? source->tensor.dtype : CI_F32;
-        program.sources[index] = source, program.parts[index] = part, offsets[index] = offset;
+        in->access.dtype = part == Origin::TENSOR ? source->tensor.dtype : CI_F32;
+        program.origins[index].source = source, program.origins[index].part = part, offsets[index] = offset;
         return true;
     }
 
     bool with_tensor(Scope scope, ci_operation operation, bool swapped, const Value &v) {
-        return with_memory(scope, operation, swapped, v.node, Program::TENSOR, v.position.offset_in(v.node->tensor));
+        if (float number; is_number(v.node, number))
+            return with_number(scope, operation, number, swapped);
+        return with_memory(scope, operation, swapped, v.node, Origin::TENSOR, v.position.offset_in(v.node->tensor));
     }
 
     // Follows the nodes that only move elements.
@@ -77,7 +134,7 @@ struct Compiler {
                 while (v.node->is_view)
                     v.node = v.node->inputs[0];
                 if (!digits.look_through(view, v.node, v.position))
-                    return unreachable = v.node, false;
+                    return obstacle = v.node, false;
             } else if (ci_node_is(v.node, "flip")) {
                 const ci_ints &axes = *(const ci_ints *)v.node->attrs;
                 for (int i = 0; i < axes.count; i++) {
@@ -141,14 +198,63 @@ struct Compiler {
             return evaluate(scope, a) && with_tensor(scope, operation, false, b);
         if (!ci_covers(step, a.node))
             return evaluate(scope, b) && with_tensor(scope, operation, true, a);
-        Instruction *push, *pop;
-        if (scope.depth == MOST_DEPTH || !evaluate(scope, a) || !(push = append(scope, PUSH)) ||
-            !evaluate({scope.guards, scope.depth + 1, scope.share}, b) ||
-            !(pop = append(scope, STACK, operation, true)))
+        return evaluate(scope, a) && append(scope, PUSH) && evaluate_above(scope, b) &&
+               append(scope, STACK, operation, true);
+    }
+
+    // Leaves the scope's place in the stack alone.
+    bool evaluate_above(Scope scope, const Value &v) {
+        program.depth = (int)ci_max(program.depth, ++scope.depth);
+        return scope.depth <= MOST_DEPTH && evaluate(scope, v);
+    }
+
+    // A line is combined only if each of the node's elements is needed once. A copy of the node is refused with it, so
+    // that another step can take both.
+    bool needs_once(Scope scope, const ci_node *node) const {
+        return !scope.guards &&
+               ci_shape_count(&node->tensor.shape) == ci_shape_count(&step->node->tensor.shape) * scope.turns;
+    }
+    bool refuse(const ci_node *node) {
+        const ci_node *reader = ci_sole_reader(node);
+        obstacle = node != step->node && reader != step->node && ci_node_is(reader, "copy") ? reader : node;
+        return false;
+    }
+
+    // One digit must run through the axis, and move along no other.
+    bool softmax(Scope scope, const Value &v, const Line &own) {
+        int digit = -1;
+        for (int d = 0; d < digits.count; d++)
+            digit = v.position.on[own.axis].by[d] == 1 && digits.at[d].size == own.size ? d : digit;
+        bool fits = digit >= 0 && (line < 0 || line == digit) && needs_once(scope, v.node);
+        for (int axis = 0; fits && axis < v.node->tensor.shape.rank; axis++)
+            fits = axis == own.axis || !v.position.on[axis].by[digit];
+        if (!fits)
+            return refuse(v.node);
+        line = digit, p.along = true;
+        return evaluate(scope, v.input(0)) && append(scope, SOFTMAX);
+    }
+
+    bool reduce(Scope scope, const Value &v, const Line &own) {
+        if (line >= 0 || !needs_once(scope, v.node) || (line = digits.reduced(own.size)) < 0)
+            return refuse(v.node);
+        Value term = {v.node->inputs[0], v.position};
+        const int rank = term.node->tensor.shape.rank;
+        for (int axis = rank - 1; axis > own.axis && rank > v.node->tensor.shape.rank; axis--)
+            term.position.on[axis] = term.position.on[axis - 1];
+        Linear &index = term.position.on[own.axis] = {};
+        index.by[line] = 1;
+
+        const int first = p.instruction_count;
+        const Scope inside = {scope.guards, scope.depth, scope.share, (int)own.size};
+        const bool weighted = v.node->weights[0];
+        if (!evaluate_above(inside, term) ||
+            (weighted && !with_memory(inside, CI_MUL, false, v.node, Origin::SCALES, index)) ||
+            !append(inside, TURN, own.function == CI_LARGEST ? CI_MAX : CI_ADD))
             return false;
-        push->depth = pop->depth = (uint8_t)scope.depth;
-        program.depth = (int)ci_max(program.depth, scope.depth + 1);
-        return true;
+        p.instructions[closing = p.instruction_count - 1].jump = (uint8_t)first;
+        if (own.function == CI_MEAN)
+            return with_number(scope, CI_DIV, (float)own.size);
+        return !v.node->weights[1] || with_memory(scope, CI_ADD, false, v.node, Origin::SHIFTS, {});
     }
 
     bool function(Scope scope, const ci_activation &activation) {
@@ -169,6 +275,8 @@ struct Compiler {
             return concat(scope, v);
         if (const ci_operation operation = operation_of(node))
             return binary(scope, v, operation);
+        if (const Line own(node); own.axis >= 0)
+            return ci_node_is(node, "softmax") ? softmax(scope, v, own) : reduce(scope, v, own);
         if (ci_node_is(node, "pad")) {
             const ci_pad &pad = *(const ci_pad *)node->attrs;
             return with_number(scope, CI_FIRST, pad.value) && part(scope, v, 0, pad.before.at);
@@ -178,10 +286,10 @@ struct Compiler {
         if (ci_node_is(node, "activation"))
             return function(scope, ci_activation_of(node));
         if (ci_node_is(node, "prelu"))
-            return with_memory(scope, CI_PRELU, false, node, Program::SCALES,
+            return with_memory(scope, CI_PRELU, false, node, Origin::SCALES,
                                node->weights[0]->shape.dims[0] > 1 ? v.position.on[1] : Linear{});
-        return with_memory(scope, CI_MUL, false, node, Program::SCALES, v.position.on[1]) &&
-               with_memory(scope, CI_ADD, false, node, Program::SHIFTS, v.position.on[1]);
+        return with_memory(scope, CI_MUL, false, node, Origin::SCALES, v.position.on[1]) &&
+               with_memory(scope, CI_ADD, false, node, Origin::SHIFTS, v.position.on[1]);
     }
 
     // Chooses the vectors, and spells each offset and condition in their digits.
@@ -201,30 +309,36 @@ struct Compiler {
         for (int i = 0; i < use_count; i++)
             if (ci_max(digits.bound(*uses[i], true), -digits.bound(*uses[i], false)) > MOST_OFFSET)
                 return false;
-        Vectors vectors(digits, uses, use_count);
+        const Linear input = largest < 0 ? Linear{} : offsets[largest];
+        p.along |= line >= 0 && input.by[line] == 1 && digits.at[line].size <= VALUES;
+        Vectors vectors(digits, uses, use_count, line, p.along);
         if (vectors.count > MOST_DIGITS)
             return false;
-        if (largest >= 0)
-            vectors.follow(offsets[largest]);
+        if (p.along)
+            vectors.follow(input);
+        else
+            p.transposes = vectors.tile(input);
+        if (p.along && closing >= 0)
+            p.instructions[closing].kind = FOLD;
 
         program.digit_count = vectors.count;
-        p.row = (int)vectors.row, p.vectors = 1;
+        p.turns = vectors.turn < 0 ? 1 : (int)digits.at[line].size;
+        p.row = (int)vectors.row, p.column = vectors.column, p.vectors = 1;
         for (int d = 0; d < MOST_DIGITS; d++)
             p.vectors *= (p.digits[d] = Divisor::of(d < vectors.count ? vectors.digits[d].size : 1)).value;
         p.output = {nullptr, (uint8_t)result.dtype, SCATTERED, vectors.form_of(written)};
         for (int i = 0; i < p.instruction_count; i++)
             if (p.instructions[i].kind == MEMORY)
                 p.instructions[i].access.form = vectors.form_of(offsets[i]);
-        for (int g = 0; g < p.guard_count; g++) {
+        for (int g = 0; g < p.guard_count; g++)
             p.guards[g].form = vectors.form_of(conditions[g]);
-            for (int step_of_lane : p.guards[g].form.by_lane)
-                p.guards[g].by_lane |= step_of_lane != 0;
-        }
         return true;
     }
 };
 
 } // namespace
+
+bool combines_line(const ci_node *node) { return Line(node).axis >= 0; }
 
 bool can_compute(const ci_node *node) {
     if (!ci_has_only_floats(node))
@@ -238,21 +352,22 @@ bool can_compute(const ci_node *node) {
     for (const char *type : {"activation", "batch_norm", "copy", "flip", "prelu"})
         if (ci_node_is(node, type))
             return true;
-    return operation_of(node) || (ci_node_is(node, "pad") && ((const ci_pad *)node->attrs)->mode == CI_PAD_CONSTANT);
+    return operation_of(node) || combines_line(node) ||
+           (ci_node_is(node, "pad") && ((const ci_pad *)node->attrs)->mode == CI_PAD_CONSTANT);
 }
 
 const ci_node *compile(const ci_step *step, Program &program) {
     for (Digits digits(step->node->tensor);; digits.was_cut = false) {
         program = {};
         Compiler compiler = {step, digits, program};
-        if (compiler.evaluate({0, 0, 1}, {step->node, digits.position()}) && compiler.finish())
-            return nullptr;
+        if (compiler.evaluate({0, 0, 1, 1}, {step->node, digits.position()}) && compiler.finish())
+            return simplify(program), nullptr;
         if (digits.was_cut)
             continue;
         const ci_node *earliest = step->node;
         for (int i = 0; i < step->node_count; i++)
             earliest = step->nodes[i]->index < earliest->index ? step->nodes[i] : earliest;
-        return compiler.unreachable ? compiler.unreachable : earliest;
+        return compiler.obstacle ? compiler.obstacle : earliest;
     }
 }
 

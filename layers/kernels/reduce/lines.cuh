@@ -39,7 +39,8 @@ struct Lines {
 
         // Enough lanes to fill the GPU, but two items for each, and whole 32-byte sectors for each block.
         const int64_t threads = (int64_t)step->context->device.multiprocessors * 1024;
-        const int64_t wanted = ci_max(ci_ceil_div(threads, lines.kept.items * parts), along ? 32 : 1);
+        const int64_t fewest = !along ? 1 : lines.part_items > 16 ? 32 : 2;
+        const int64_t wanted = ci_max(ci_ceil_div(threads, lines.kept.items * parts), fewest);
         const int column_bits = along ? 0 : bits_for(ci_min(32 / (width * element_bytes), lines.kept.items));
         lines.lane_bits = (int)ci_min(bits_for(ci_min(wanted, ci_ceil_div(lines.part_items, 2))),
                                       bits_for(MOST_LINE_THREADS) - column_bits);

@@ -34,6 +34,8 @@ cinfer_status ci_reduction_on_gpu(ci_step *step, const ci_reduction *job);
 size_t ci_reduction_parts(const ci_step *step, const ci_reduction *job, ci_tensor *parts, int *axis);
 size_t ci_reduction_scratch(const ci_step *step, const ci_reduction *job);
 
+/* A reduce layer's function, and the set of its input's axes that it reduces. */
+ci_reducer ci_reduce_function(const ci_node *node, unsigned *axes);
 /* Is it a reduce layer that takes the mean over an image's height and width? */
 bool ci_reduce_is_image_mean(const ci_node *node);
 
