@@ -71,10 +71,11 @@ static bool add_plan(cJSON *report, const ci_plan *plan, const double *microseco
             return false;
     }
     const ci_context *context = plan->context;
+    const size_t weight_bytes = ci_constants_bytes(context->constants) + plan->kept_bytes;
     return cJSON_AddStringToObject(report, "device", context->device.index < 0 ? "CPU" : context->device.name) &&
            cJSON_AddStringToObject(report, "precision", ci_precision_names[ci_net_precision(plan)]) &&
            cJSON_AddNumberToObject(report, "parameters", parameters) &&
-           cJSON_AddNumberToObject(report, "weight_bytes", (double)ci_constants_bytes(context->constants)) &&
+           cJSON_AddNumberToObject(report, "weight_bytes", (double)weight_bytes) &&
            cJSON_AddNumberToObject(report, "arena_bytes", (double)plan->arena_bytes);
 }
 
