@@ -48,6 +48,19 @@ def test_a_response_norm_is_one_gain_before_the_product(tmp_path, device, betwee
     assert (gain["type"], last["type"]) == ("mul", "conv2d") and first["name"] in gain["inputs"]
 
 
+@pytest.mark.parametrize(
+    ("norm", "function"),
+    [
+        (lambda x: x.pow(2).sum((2, 3), keepdim=True).sqrt(), "l2"),
+        (lambda x: (x * x).sum(1, keepdim=True), "sum_square"),
+        (lambda x: x.abs().sum(3, keepdim=True), "l1"),
+    ],
+)
+def test_a_norm_that_is_spelled_out_is_one_reduction(tmp_path, norm, function):
+    layers = model_file(exported(tmp_path, "cpu", lambda m, x: x / norm(x)))["layers"]
+    assert [layer.get("function", layer["type"]) for layer in layers] == ["conv2d", function, "div", "conv2d"]
+
+
 @pytest.mark.parametrize("last", [nn.Conv2d(32, 8, 1, padding=1), nn.Conv2d(32, 8, 3), nn.Linear(10, 8)])
 def test_a_shift_stays_where_the_bias_cannot_take_it(tmp_path, last):
     assert layer_types(exported(tmp_path, "cpu", lambda m, x: x * norms(x) + m.bias, last=last))[-2] == "add"

@@ -115,6 +115,18 @@ def _square_root_of(layer: Layer) -> Layer | None:
     return layer.inputs[0] if layer.type == "pow" and _scalar(layer.inputs[1]) == 2 else None
 
 
+def _vector_norm(graph: Graph, layer: Layer) -> Value | None:
+    """A sum of squares or of magnitudes, or the root of the first, is one reduction."""
+    if _is(layer, "reduce", "sum"):
+        if x := _square_root_of(terms := layer.inputs[0]):
+            return _amended(graph, layer, x, {}, function="sum_square")
+        if _is(terms, "activation", "abs"):
+            return _amended(graph, layer, terms.inputs[0], {}, function="l1")
+    if _is(layer, "activation", "sqrt") and _is(total := layer.inputs[0], "reduce", "sum_square"):
+        return _amended(graph, total, total.inputs[0], {}, function="l2")
+    return None
+
+
 def _centred(layer: Layer | None) -> tuple[Layer, list[int]] | None:
     """x and the axes of `x - x.mean(axes, keepdim=True)`."""
     if layer and layer.type == "sub":
@@ -281,7 +293,7 @@ def _weighted_values(graph: Graph, weights: Value, values: Value, leading: Shape
     return ops.attention(graph, q, k, values, total, scale * q_scale * k_scale)
 
 
-_RULES = (_activation, _layer_norm, _affine, _frozen_batch_norm, _padded_window, _attention, *gates.RULES)
+_RULES = (_activation, _vector_norm, _layer_norm, _affine, _frozen_batch_norm, _padded_window, _attention, *gates.RULES)
 
 
 def recognise(graph: Graph, x: View) -> Value:
