@@ -57,7 +57,8 @@ def rt_detr_v2() -> nn.Module:
     """With a ResNet-50 and COCO's classes."""
     from transformers import RTDetrV2Config, RTDetrV2ForObjectDetection
 
-    return Queries(RTDetrV2ForObjectDetection(RTDetrV2Config(num_labels=80, freeze_backbone_batch_norms=False)))
+    config = RTDetrV2Config(id2label={i: str(i) for i in range(80)}, freeze_backbone_batch_norms=False)
+    return Queries(RTDetrV2ForObjectDetection(config))
 
 
 def _conv(inputs: int, outputs: int) -> nn.Conv2d:

@@ -103,7 +103,7 @@ def export_segmenter(path: Path, name: str) -> None:
 
 def call(name: str, *arguments: Any) -> None:
     """For the functions that the Python package has no use for."""
-    if getattr(_open(), f"cinfer_{name}")(*arguments):
+    if getattr(_open(keeps_gil=False), f"cinfer_{name}")(*arguments):
         raise cinfer.Error(decode(api.last_error()))
 
 

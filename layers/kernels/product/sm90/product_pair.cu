@@ -143,8 +143,8 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                 wgmma_fence();
 #pragma unroll
                 for (int k = 0; k < CHUNK_PARTS; k++)
-                    wgmma<T>(last[0], {packed[4 * k], packed[4 * k + 1], packed[4 * k + 2], packed[4 * k + 3]}, b + 2 * k,
-                             chunk | k);
+                    wgmma<T>(last[0], {packed[4 * k], packed[4 * k + 1], packed[4 * k + 2], packed[4 * k + 3]},
+                             b + 2 * k, chunk | k);
                 wgmma_commit();
                 if (p.quarter.data)
                     store_quarter(places, 64 * chunk, packed);
