@@ -29,6 +29,12 @@ CI_DEVICE float fast_gelu(float x) {
     }
 }
 
+template <class T>
+CI_DEVICE float fast_tanh_gelu(float x) {
+    const float inner = x * fmaf(x * x, 0.03567741f, 0.79788456f);
+    return Element<T>::PAIRED ? fmaf(0.5f * x, fast_tanh(inner), 0.5f * x) : x * fast_sigmoid(2 * inner);
+}
+
 // Calls `apply` with a function that can be fused and is more than a clamp.
 template <class T, class Apply>
 CI_DEVICE void with_curve(const ci_activation &a, Apply apply) {
@@ -45,7 +51,7 @@ CI_DEVICE void with_curve(const ci_activation &a, Apply apply) {
     } else if (a.function == CI_SIGMOID) {
         apply([](float v) { return fast_sigmoid(v); });
     } else {
-        apply([](float v) { return v * fast_sigmoid(v * fmaf(v * v, 0.07135482f, 1.59576912f)); });
+        apply([](float v) { return fast_tanh_gelu<T>(v); });
     }
 }
 
