@@ -34,6 +34,10 @@ static void reserve(void *user, size_t own_bytes) {
     pthread_mutex_unlock(&p->lock);
 }
 
+static bool is_on_gpu(const ci_submission *source) {
+    return source->kind == CI_FROM_FRAME && ((const cinfer_frame *)source->data)->memory == CINFER_DEVICE;
+}
+
 static cinfer_status load_image(ci_item *item) {
     enum { PER_THREAD_STREAM = 2 };
     const ci_submission *source = item->source;
@@ -43,10 +47,11 @@ static cinfer_status load_image(ci_item *item) {
     if (source->kind == CI_FROM_BYTES)
         return ci_image_decode((ci_bytes){source->data, source->bytes}, &budget, &item->image);
     const cinfer_frame *frame = source->data;
-    if (frame->memory == CINFER_DEVICE && (uintptr_t)frame->stream == PER_THREAD_STREAM)
+    if (is_on_gpu(source) && (uintptr_t)frame->stream == PER_THREAD_STREAM)
         return ci_fail(CINFER_ERROR_ARGUMENT,
                        "a pipeline's threads can't follow cudaStreamPerThread: use another stream");
-    reserve(item, source->bytes);
+    if (!is_on_gpu(source))
+        reserve(item, source->bytes);
     return cinfer_image_from_frame(frame, &item->image);
 }
 
@@ -89,7 +94,7 @@ static size_t held_bytes(const cinfer_image *image) {
     return !image ? 0 : image->jpeg.file.size ? image->jpeg.file.size : ci_image_bytes(image);
 }
 
-/* Gives the item its form and its image or elements, or an error. */
+/* Gives the item its form and its image or elements, or an error. For a frame on a GPU it never takes the lock. */
 static void load(ci_item *item) {
     const cinfer_model *model = item->pipeline->model;
     cinfer_status status;
@@ -98,7 +103,8 @@ static void load(ci_item *item) {
         status = load_tensor(item);
     } else {
         status = load_image(item);
-        reserve(item, held_bytes(item->image));
+        if (!is_on_gpu(item->source))
+            reserve(item, held_bytes(item->image));
         item->form = (ci_form){true, {.rank = 4}};
         if (status == CINFER_OK) {
             status = cinfer_model_image_shape(model, item->image, item->form.shape.dims);
@@ -117,16 +123,6 @@ int ci_pipeline_most_decoders(const cinfer_pipeline *p) {
 
 static bool may_claim(const cinfer_pipeline *p) { return p->queue && p->claimed - p->released < p->window; }
 
-void ci_wake_a_decoder(cinfer_pipeline *p) {
-    if (!may_claim(p) || p->stopping)
-        return;
-    if (p->idle_decoders)
-        pthread_cond_signal(&p->may_decode);
-    else if (p->decoders < ci_pipeline_most_decoders(p) &&
-             ci_pipeline_start(p, ci_decoder, (ci_worker){0}) == CINFER_OK)
-        p->decoders++, p->idle_decoders++;
-}
-
 static void claim(cinfer_pipeline *p, ci_item *item) {
     ci_submission *source = p->queue;
     *item = (ci_item){NULL, p, source, p->claimed++, .bytes = source->bytes, .answer.tag = source->tag};
@@ -138,6 +134,27 @@ static void claim(cinfer_pipeline *p, ci_item *item) {
     p->items_end = &item->next;
     p->unbatched = p->unbatched ? p->unbatched : item;
     p->front.end = p->front.end ? p->front.end : item;
+}
+
+static void make_ready(ci_item *item) {
+    item->state = CI_READY;
+    item->ready_at = ci_pipeline_now();
+}
+
+/* A frame on a GPU has nothing to decode, and waking a thread would take far longer than describing it. */
+void ci_wake_a_decoder(cinfer_pipeline *p) {
+    for (ci_item *item; may_claim(p) && is_on_gpu(p->queue) && (item = malloc(sizeof *item));) {
+        claim(p, item);
+        load(item);
+        make_ready(item);
+    }
+    if (!may_claim(p) || p->stopping)
+        return;
+    if (p->idle_decoders)
+        pthread_cond_signal(&p->may_decode);
+    else if (p->decoders < ci_pipeline_most_decoders(p) &&
+             ci_pipeline_start(p, ci_decoder, (ci_worker){0}) == CINFER_OK)
+        p->decoders++, p->idle_decoders++;
 }
 
 void *ci_decoder(void *worker) {
@@ -158,8 +175,7 @@ void *ci_decoder(void *worker) {
         pthread_mutex_lock(&p->lock);
         p->idle_decoders++;
         p->relieving -= item->relieves_gpu;
-        item->state = CI_READY;
-        item->ready_at = ci_pipeline_now();
+        make_ready(item);
         ci_wake_a_lane(p);
     }
     pthread_mutex_unlock(&p->lock);

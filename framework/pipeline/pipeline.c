@@ -250,7 +250,7 @@ cinfer_status cinfer_pipeline_submit_bytes(cinfer_pipeline *pipeline, const void
 }
 
 cinfer_status cinfer_pipeline_submit_frame(cinfer_pipeline *pipeline, const cinfer_frame *frame, void *tag) {
-    const size_t bytes = frame ? bounded(3.0 * frame->width * frame->height) : 0;
+    const size_t bytes = frame && frame->memory != CINFER_DEVICE ? bounded(3.0 * frame->width * frame->height) : 0;
     return submit(pipeline, (ci_submission){NULL, tag, bytes, CI_FROM_FRAME, frame}, sizeof *frame);
 }
 

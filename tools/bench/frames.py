@@ -44,6 +44,7 @@ CANDIDATES = 48
 SIDES = {"yolo11n": 640, "unet_resnet34": 512}
 TARGET_SHARES = {"yolo11n": 0.8, "unet_resnet34": 0.6}
 TARGET_EXTRA_MS = 0.15
+WARM_UP_S = 0.7
 
 
 def photos(count: int) -> list[Image.Image]:
@@ -186,18 +187,22 @@ def through_pipeline(net: cinfer.Net, clip: Clip, batch: int) -> Callable[[int],
                 find(answer.results, answer.row)
             if i < total:
                 api.pipeline_submit_frame(pipeline, ctypes.byref(clip.frames[i % len(clip.frames)]), None)
+            if i + 1 == total:
+                api.pipeline_flush(pipeline)
 
     return run
 
 
 def milliseconds(run: Callable[[int], None], batches: int, samples: int) -> float:
-    """For a batch. The first sample warms up."""
-    times = []
-    for _ in range(1 + samples):
+    """For a batch. The warm-up lets each of a pipeline's nets make its plans."""
+    times, warm = [], time.perf_counter() + WARM_UP_S
+    while time.perf_counter() < warm:
+        run(batches)
+    for _ in range(samples):
         start = time.perf_counter()
         run(batches)
         times.append((time.perf_counter() - start) * 1000 / batches)
-    return statistics.median(times[1:])
+    return statistics.median(times)
 
 
 def measure(name: str, net: cinfer.Net, clip: Clip, runs: int) -> None:
