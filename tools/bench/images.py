@@ -125,21 +125,22 @@ def measure(name: str, folder: Path, module: torch.nn.Module, model: Path, argum
     repeats = round(count / len(paths))
     kilobytes = statistics.mean(path.stat().st_size for path in paths) / 1000
     print(f"{name}: {len(paths) * repeats} JPEGs of {kilobytes:.0f} kB on {CORES} cores; the target is {wanted.target}")
-    infer = [build / "infer", model, "--device", device, "--json", *[folder] * repeats]
+    infer = [build / "infer", model, "--device", device, "--json"]
+    shares = {"cpu": arguments.cpu_share, "pytorch": arguments.pytorch_share}
     listing = "".join(f"{path}\n" for path in paths) * repeats
 
     def run(runner: str) -> Timing:
+        passes = max(round(repeats * shares.get(runner, 1)), 1)
         if runner == "pytorch":
-            return time_pytorch(
-                module, folder, max(round(repeats * arguments.pytorch_share), 1), device, arguments.batch
-            )
+            return time_pytorch(module, folder, passes, device, arguments.batch)
         if runner == "python":
             return time_process([sys.executable, "-c", STREAM, model, device], int, listing)
         if runner == "c":
             return time_process(
                 [build / "samples/stream", model], lambda line: int(line.split(b": ")[1].split()[0]), listing
             )
-        return time_process([*infer, "--decoder", runner], lambda line: json.loads(line)["top"][0]["index"])
+        command = [*infer, *[folder] * passes, "--decoder", runner]
+        return time_process(command, lambda line: json.loads(line)["top"][0]["index"])
 
     first: list[int] = []
     agreements = []
@@ -152,7 +153,7 @@ def measure(name: str, folder: Path, module: torch.nn.Module, model: Path, argum
         each = ", ".join(f"{seconds:.2f}" for seconds, _ in runs)
         print(f"  {runner:8}{rate:7.0f} images/s ({each} s); {agreements[-1]:.1%} have the first's class", flush=True)
     if arguments.memory:
-        once, tenfold = peak_megabytes(infer), peak_megabytes(infer + [folder] * 9 * repeats)
+        once, tenfold = (peak_megabytes(infer + [folder] * times * repeats) for times in (1, 10))
         print(f"  peak memory: {once:.0f} MB, and {tenfold:.0f} MB for ten times the files")
     return min(agreements) >= 0.9
 
@@ -163,7 +164,8 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=SETS)
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=RUNNERS)
     parser.add_argument("--share", type=float, default=1, help="of each set's files to run")
-    parser.add_argument("--pytorch-share", type=float, default=0.1, help="of those, for PyTorch")
+    parser.add_argument("--cpu-share", type=float, default=1, help="of those, for `infer --decoder cpu`")
+    parser.add_argument("--pytorch-share", type=float, default=0.1, help="likewise for PyTorch")
     parser.add_argument("--device", default="cuda", help="the C sample chooses its own")
     parser.add_argument("--batch", type=int, default=128, help="PyTorch's; cinfer chooses its own")
     parser.add_argument("--runs", type=int, default=3, help="of cinfer, whose median counts")

@@ -56,10 +56,14 @@ class Result:
     fatal: bool = False  # the model or the device is at fault, so other inputs will fail too
 
 
+_BLANK = vars(Finding(0, None, 0))
+
+
 def _finding_of(raw: RawFinding, task: str | None) -> Finding:
     label = None if (text := raw.label) is None else decode(text)
-    if task == "classify":
-        return Finding(raw.index, label, raw.score)
+    if task == "classify":  # a frozen class's constructor is slow enough to limit a stream's rate
+        vars(finding := object.__new__(Finding)).update(_BLANK, index=raw.index, label=label, score=raw.score)
+        return finding
     finding = Finding(
         raw.index,
         label,
