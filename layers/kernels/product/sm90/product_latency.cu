@@ -348,6 +348,8 @@ double estimate(ci_step *step, const Sum &sum, const Variant &v) {
     // The share of the multiprocessors that clusters can use, with several blocks or one on each; and that of the
     // weights' time which is left where the ring holds them all.
     constexpr double CLUSTERED = 0.91, CLUSTERED_ALONE = 0.7, HELD_WEIGHTS = 0.6;
+    // A cluster lies within a group of about so many multiprocessors. Small tiles mostly wait, and can share one.
+    constexpr int GROUP = 16, SMALL_TILE = 64 * 64;
     const Layout l(step, sum, v);
     const Tile &tile = TILES[v.tile];
     const ci_device &device = step->context->device;
@@ -361,9 +363,9 @@ double estimate(ci_step *step, const Sum &sum, const Variant &v) {
     const int64_t resident = ci_min((device.shared_bytes + 1024) / (l.shape.shared_bytes + 1024),
                                     blocks_by_registers(bytes, tile.m * tile.n));
     double *work = describe_tile(step, sum.main, tile.m, tile.n, device.rates.flops[ci_arithmetic_of(step->node)]);
-    work[CI_WORK_BLOCKS] = blocks / (device.multiprocessors * (v.splits <= 2  ? 1
-                                                               : resident > 1 ? CLUSTERED
-                                                                              : CLUSTERED_ALONE));
+    const double filled = tile.m * tile.n <= SMALL_TILE ? 1 : 1 - (double)(GROUP % v.splits) / GROUP;
+    const double usable = v.splits <= 2 ? 1 : resident > 1 ? CLUSTERED * filled : CLUSTERED_ALONE;
+    work[CI_WORK_BLOCKS] = blocks / (device.multiprocessors * usable);
     work[CI_WORK_LOADS] = transfer_time(step, (tile.m + tile.n * (l.steps > l.stages ? 1 : HELD_WEIGHTS)) * ROW_BYTES);
     work[CI_WORK_RESIDENT] = (double)resident, work[CI_WORK_STEPS] = l.steps, work[CI_WORK_STAGES] = l.stages;
     work[CI_WORK_SPLITS] = v.splits, work[CI_WORK_OWN] = sum.main.norm != nullptr;

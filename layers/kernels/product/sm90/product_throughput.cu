@@ -175,6 +175,17 @@ int64_t tile_count(const ci_product &p, const Tile &tile) {
     return ci_ceil_div(ci_product_pixels(&p), tile.m) * ci_ceil_div(p.out_channels, tile.n);
 }
 
+// L2 serves a line that several multiprocessors want at once far faster than one that each wants for itself. With so
+// few filters, no two tiles share their pixels, which each tap loads again.
+double unshared_loads(const ci_step *step, const ci_product &p, const Tile &tile) {
+    constexpr double SLOWER = 2.05;
+    const int64_t tap_bytes = p.in_channels * ci_dtype_size(ci_product_weight_type(&p));
+    const double bytes = (double)tile.m * tap_bytes / ci_ceil_div(tap_bytes, ROW_BYTES);
+    return p.out_channels <= 32 && p.kernel_h * p.kernel_w > 1
+               ? transfer_time(step, SLOWER * bytes + tile.n * ROW_BYTES)
+               : 0;
+}
+
 void offer_tiles(ci_step *step, State &s) {
     const ci_device &device = step->context->device;
     const ci_product &c = s.sum.main;
@@ -193,6 +204,7 @@ void offer_tiles(ci_step *step, State &s) {
             double *work = describe_tile(step, c, tile.m, tile.n, device.rates.flops[ci_arithmetic_of(c.head)]);
             work[CI_WORK_BLOCKS] = (double)tiles / device.multiprocessors;
             work[CI_WORK_STEPS] = s.sum.steps(), work[CI_WORK_STAGES] = s.params.stages;
+            work[CI_WORK_LOADS] = fmax(work[CI_WORK_LOADS], unshared_loads(step, c, tile));
             work[CI_WORK_LOADS] *= s.params.prologue.exists() ? 1.3 : 1;
             work[CI_WORK_OWN] = slots, work[CI_WORK_OTHER_TIME] = s.sum.patches.cost(step) + spread_cost(step, c);
             if (s.params.stages >= 2)
