@@ -34,6 +34,11 @@ set(cuda_flags -std=c++20 -Xcompiler=-fno-exceptions,-fno-threadsafe-statics -Xf
 if(CINFER_WERROR)
   list(APPEND cuda_flags -Werror=all-warnings)
 endif()
+# This takes a third off the code, and a few percent longer to build.
+list(LENGTH gpu_codes code_count)
+if(code_count GREATER 2 AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND cuda_flags --compress-mode=size)
+endif()
 foreach(code IN LISTS gpu_codes)
   string(REPLACE sm_ compute_ source ${code})
   list(APPEND cuda_flags -gencode=arch=${source},code=${code})
