@@ -6,6 +6,8 @@
 void cinfer_results_free(cinfer_results *results) {
     if (!results)
         return;
+    for (int row = 0; row < results->rows_ahead; row++)
+        ci_findings_free(&results->ahead[row]);
     ci_findings_free(&results->findings);
     free((void *)results->pointers);
     cinfer_model_free(results->model);
@@ -160,6 +162,28 @@ cinfer_status ci_find(const ci_row *row, int limit, ci_findings *findings) {
     return CINFER_OK;
 }
 
+static int limit_ahead(const cinfer_results *results) {
+    enum { USUAL_CLASSES = 5 };
+    return cinfer_results_task(results, 0) == CINFER_TASK_CLASSIFY ? USUAL_CLASSES : 0;
+}
+
+void ci_results_find_ahead(cinfer_results *results) {
+    results->ahead = ci_pool_alloc(&results->pool, (size_t)results->row_count, sizeof *results->ahead);
+    for (ci_row row; results->ahead && results->rows_ahead < results->row_count; results->rows_ahead++) {
+        ci_findings *list = &results->ahead[results->rows_ahead];
+        if (ci_row_of(results, 0, results->rows_ahead, &row) != CINFER_OK ||
+            ci_find(&row, limit_ahead(results), list) != CINFER_OK) {
+            ci_findings_free(list);
+            return;
+        }
+    }
+}
+
+static bool was_found_ahead(const cinfer_results *results, int output, int row, int limit) {
+    const int most = limit_ahead(results);
+    return !output && row < results->rows_ahead && (!most || (limit && limit <= most));
+}
+
 cinfer_status cinfer_results_find(cinfer_results *results, int output, int row, int limit,
                                   const cinfer_finding *const **findings, int *count) {
     if (!findings || !count || limit < 0)
@@ -170,15 +194,19 @@ cinfer_status cinfer_results_find(cinfer_results *results, int output, int row, 
     CI_TRY(ci_row_of(results, output, row, &found));
     ci_findings *list = &results->findings;
     ci_findings_free(list);
-    CI_TRY(ci_find(&found, limit, list));
+    if (was_found_ahead(results, output, row, limit))
+        list = &results->ahead[row];
+    else
+        CI_TRY(ci_find(&found, limit, list));
+    const int length = limit && list->count > limit ? limit : list->count;
 
     free((void *)results->pointers);
-    results->pointers = (const cinfer_finding **)calloc((size_t)list->count + 1, sizeof(const cinfer_finding *));
+    results->pointers = (const cinfer_finding **)calloc((size_t)length + 1, sizeof(const cinfer_finding *));
     if (!results->pointers)
         return ci_no_memory();
-    for (int i = 0; i < list->count; i++)
+    for (int i = 0; i < length; i++)
         results->pointers[i] = &list->at[i];
     *findings = results->pointers;
-    *count = list->count;
+    *count = length;
     return CINFER_OK;
 }

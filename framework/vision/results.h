@@ -35,6 +35,9 @@ struct cinfer_results {
     const ci_placement *placements; /* one a row */
     ci_sifted *sifted;              /* likewise, in place of the first output's data; or NULL */
 
+    ci_findings *ahead; /* the first output's, for that many of the first rows: see ci_results_find_ahead */
+    int rows_ahead;
+
     /* The latest list that was asked for. */
     ci_findings findings;
     const cinfer_finding **pointers;
@@ -45,6 +48,8 @@ cinfer_status ci_predict(cinfer_net *net, cinfer_image *const *images, int count
                          cinfer_results **results);
 /* Drops the rows that only filled the batch up. */
 void ci_results_keep(cinfer_results *results, int count);
+/* Makes the lists that are likely to be asked for, to spare the thread that will ask. A failure waits until then. */
+void ci_results_find_ahead(cinfer_results *results);
 
 /* One image's part of one output. */
 typedef struct {

@@ -181,3 +181,12 @@ def test_raw_outputs_come_back_when_they_are_asked_for(tmp_path, device):
     model = model_of(tmp_path, [tensor := candidates(3).T], LETTERBOX, task="detect")
     infer(model, photos(tmp_path)[0], "--precision", "fp32", "--save", tmp_path / "raw.npy", device=device)
     np.testing.assert_array_equal(np.load(tmp_path / "raw.npy")[0], np.float32(tensor))
+
+
+@pytest.mark.parametrize("top", [1, 5, 6])
+def test_lists_that_are_made_ahead_serve_any_limit(tmp_path, device, top):
+    for tensor, task in [(np.linspace(0, 3, 12), "classify"), (candidates(3).T, "detect")]:
+        model = model_of(tmp_path, [tensor], LETTERBOX, task=task)
+        command = [model, *photos(tmp_path), "--json", "--precision", "fp32", "--top", top]
+        got, want = (infer(*command, device=name) for name in (device, "cpu"))
+        assert got.out == want.out and got.out.count('"score"') == top * len(SIZES)
