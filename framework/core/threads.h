@@ -1,4 +1,4 @@
-/* A net's worker threads, for layers on the CPU. */
+/* A net's worker threads, for layers on the CPU and for packing weights. */
 #pragma once
 
 #include "core/base.h"

@@ -137,7 +137,8 @@ cinfer_status cinfer_options_set_precision(cinfer_options *options, const char *
 cinfer_status cinfer_options_set_backend(cinfer_options *options, const char *layers, const char *backend);
 /* Non-zero: choose kernels by timing them, and keep the times in a cache. */
 cinfer_status cinfer_options_set_tune(cinfer_options *options, int tune);
-/* Threads for layers on the CPU. 0, the default, is one for each core that the process may use. */
+/* Threads for layers on the CPU, and for packing weights. 0, the default, is one for each core that the process may
+ * use. */
 cinfer_status cinfer_options_set_threads(cinfer_options *options, int threads);
 /* Makes a layer's result an output of the net. The layers that you add replace the model's outputs. */
 cinfer_status cinfer_options_add_output(cinfer_options *options, const char *layer);

@@ -1,8 +1,10 @@
 /* Folding a product's neighbours into its weights, and packing them. */
 #include "batch_norm/batch_norm.h"
+#include "core/threads.h"
 #include "kernels/parts/swizzle.h"
 #include "kernels/product/product.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -94,8 +96,17 @@ static void centre_filter(float *filter, int64_t count, ci_dtype dtype, void *sp
     filter[least] -= sum_of(filter, count);
 }
 
-cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, ci_filter_visit visit, void *argument) {
-    const int64_t channels = product->in_channels / product->groups, padded = ci_round_up(channels, multiple);
+typedef struct {
+    const ci_product *product;
+    int multiple;
+    ci_filter_visit visit;
+    void *argument;
+} visitor;
+
+static cinfer_status visit_filters(const void *argument, int first, int end) {
+    const visitor *v = argument;
+    const ci_product *product = v->product;
+    const int64_t channels = product->in_channels / product->groups, padded = ci_round_up(channels, v->multiple);
     const int64_t taps = (int64_t)product->kernel_h * product->kernel_w;
     const ci_shape *shape = &product->head->weights[0]->shape;
     const int64_t width = shape->rank == 4 ? shape->dims[3] : 1,
@@ -106,7 +117,7 @@ cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, 
     float *filter = stored + all_taps * channels, *norm_weight = NULL;
     if (product->norm && product->norm->weights[0])
         ci_weight_read(product->norm->weights[0], 0, channels, norm_weight = filter + taps * padded);
-    for (int k = 0; k < product->out_channels; k++) {
+    for (int k = first; k < end; k++) {
         float scale = 1, shift;
         ci_weight weight = *product->head->weights[0];
         if (ci_product_is_quantized(product))
@@ -124,13 +135,44 @@ cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, 
             filter[c] *= norm_weight[c];
         if (product->norm)
             centre_filter(filter, channels, product->head->tensor.dtype, stored);
-        visit(argument, k, filter, taps * padded);
+        v->visit(v->argument, k, filter, taps * padded);
     }
     free(stored);
     return CINFER_OK;
 }
 
+cinfer_status ci_product_visit_filters(const ci_product *product, int multiple, ci_filter_visit visit, void *argument) {
+    return visit_filters(&(visitor){product, multiple, visit, argument}, 0, product->out_channels);
+}
+
+/* Work on the filters from `first` to before `end`, which can only fail for lack of memory. */
+typedef cinfer_status (*filter_work)(const void *argument, int first, int end);
+
 typedef struct {
+    filter_work work;
+    const void *argument;
+    int64_t filters, piece;
+    atomic_bool failed;
+} shared_work;
+
+static void do_piece(void *argument, int64_t item, int thread) {
+    shared_work *s = argument;
+    (void)thread;
+    if (s->work(s->argument, (int)(item * s->piece), (int)ci_min((item + 1) * s->piece, s->filters)) != CINFER_OK)
+        s->failed = true;
+}
+
+/* Packing is most of what a net adds to CUDA's own start. A small layer is one piece, and wakes no thread. */
+static cinfer_status share_filters(const ci_step *step, const ci_product *p, filter_work work, const void *argument) {
+    enum { PIECE_WEIGHTS = 1 << 16 };
+    const int64_t length = ci_shape_count(&p->head->weights[0]->shape) / p->out_channels;
+    shared_work s = {work, argument, p->out_channels, ci_ceil_div(PIECE_WEIGHTS, ci_max(length, 1))};
+    ci_parallel(step->context->threads, ci_ceil_div(s.filters, s.piece), do_piece, &s);
+    return s.failed ? ci_no_memory() : CINFER_OK;
+}
+
+typedef struct {
+    const ci_step *step;
     const ci_product *product;
     int multiple;
     char *memory;
@@ -145,14 +187,14 @@ static void store_row(void *argument, int k, const float *filter, int64_t count)
 static cinfer_status fill_rows(const void *argument, void *memory) {
     rows r = *(const rows *)argument;
     r.memory = memory;
-    return ci_product_visit_filters(r.product, r.multiple, store_row, &r);
+    return share_filters(r.step, r.product, visit_filters, &(visitor){r.product, r.multiple, store_row, &r});
 }
 
 cinfer_status ci_product_weights(ci_step *step, const ci_product *p, int multiple, const void **weights) {
     const int64_t count =
         ci_round_up(p->in_channels / p->groups, multiple) * p->kernel_h * p->kernel_w * p->out_channels;
     return ci_product_constant(step, p, "rows", (size_t)count * ci_dtype_size(p->head->tensor.dtype), fill_rows,
-                               &(rows){p, multiple}, weights);
+                               &(rows){step, p, multiple}, weights);
 }
 
 int ci_product_steps(const ci_product *p, int tap_multiple) {
@@ -167,6 +209,7 @@ static size_t step_bytes(const ci_product *p) {
 }
 
 typedef struct {
+    const ci_step *step;
     const ci_step_packing *how;
     char *first_step;
 } steps;
@@ -196,12 +239,15 @@ static void store_steps(void *argument, int k, const float *filter, int64_t coun
 }
 
 static cinfer_status fill_steps(const void *argument, void *memory) {
-    const ci_step_packing *how = argument;
-    steps to = {how, memory};
-    CI_TRY(ci_product_visit_filters(how->main, how->tap_multiple, store_steps, &to));
-    to.first_step += (size_t)ci_product_steps(how->main, how->tap_multiple) * step_bytes(how->main);
-    return how->shortcut->head ? ci_product_visit_filters(how->shortcut, how->tap_multiple, store_steps, &to)
-                               : CINFER_OK;
+    steps to = *(const steps *)argument;
+    const ci_product *both[] = {to.how->main, to.how->shortcut};
+    to.first_step = memory;
+    for (int i = 0; i < 2 && both[i]->head; i++) {
+        const visitor storing = {both[i], to.how->tap_multiple, store_steps, &to};
+        CI_TRY(share_filters(to.step, both[i], visit_filters, &storing));
+        to.first_step += (size_t)ci_product_steps(both[i], to.how->tap_multiple) * step_bytes(both[0]);
+    }
+    return CINFER_OK;
 }
 
 cinfer_status ci_pack_steps(ci_step *step, const ci_step_packing *packing, const char **weights) {
@@ -210,35 +256,44 @@ cinfer_status ci_pack_steps(ci_step *step, const ci_step_packing *packing, const
     char tag[64];
     snprintf(tag, sizeof tag, "steps in order %d of taps padded to %d", packing->order, packing->tap_multiple);
     return ci_constant_from(step, ci_hash_product(ci_hash_product(CI_HASH_SEED, packing->main), packing->shortcut), tag,
-                            (size_t)count * step_bytes(packing->main) + (size_t)256 * CI_ROW_BYTES, fill_steps, packing,
-                            (const void **)weights);
+                            (size_t)count * step_bytes(packing->main) + (size_t)256 * CI_ROW_BYTES, fill_steps,
+                            &(steps){step, packing}, (const void **)weights);
 }
 
+typedef struct {
+    const ci_step *step;
+    const ci_product *both[2];
+    float *sums;
+} shifts;
+
 /* Adds what the product makes of its norm's bias. */
-static cinfer_status add_norm_bias(const ci_product *p, float *shifts) {
+static cinfer_status add_norm_bias(const void *argument, int first, int end) {
+    const shifts *to = argument;
+    const ci_product *p = to->both[0];
     const int64_t count = p->in_channels;
     float *bias = malloc(2 * (size_t)count * sizeof *bias);
     if (!bias)
         return ci_no_memory();
     float *filter = bias + count, scale, shift;
     ci_weight_read(p->norm->weights[1], 0, count, bias);
-    for (int k = 0; k < p->out_channels; k++) {
+    for (int k = first; k < end; k++) {
         double sum = 0;
         ci_weight_read(p->head->weights[0], k * count, count, filter);
         for (int64_t c = 0; c < count; c++)
             sum += filter[c] * bias[c];
         fold_channel(p, k, &scale, &shift);
-        shifts[k] += (float)(scale * sum);
+        to->sums[k] += (float)(scale * sum);
     }
     free(bias);
     return CINFER_OK;
 }
 
 static cinfer_status fill_shift(const void *argument, void *memory) {
-    const ci_product *const *both = argument;
-    float *sum = memory, scale, shift;
+    shifts to = *(const shifts *)argument;
+    const ci_product *const *both = to.both;
+    float *sum = to.sums = memory, scale, shift;
     if (both[0]->norm && both[0]->norm->weights[1])
-        CI_TRY(add_norm_bias(both[0], sum));
+        CI_TRY(share_filters(to.step, both[0], add_norm_bias, &to));
     for (int i = 0; i < 2 && both[i]->head; i++)
         for (int k = 0; k < both[i]->out_channels; k++) {
             fold_channel(both[i], k, &scale, &shift);
@@ -252,7 +307,7 @@ cinfer_status ci_product_joint_shift(ci_step *step, const ci_product *product, c
     const void *memory = NULL;
     CI_TRY(ci_constant_from(step, ci_hash_product(ci_hash_product(CI_HASH_SEED, product), shortcut), "shift",
                             (size_t)(product->out_channels + 256) * sizeof(float), fill_shift,
-                            (const ci_product *[]){product, shortcut}, &memory));
+                            &(shifts){step, {product, shortcut}}, &memory));
     *shift = memory;
     return CINFER_OK;
 }
