@@ -4,7 +4,7 @@
 
 namespace {
 
-constexpr int TILE = 3, LONG_RUN = 4;
+constexpr int USUAL_TILE = 3, WIDE_TILE = 5, LONG_RUN = 4;
 constexpr int BLOCK_THREADS = 256, BLOCK_VECTORS = 4, BLOCK_TAPS = BLOCK_THREADS / BLOCK_VECTORS, IN_FLIGHT = 8;
 
 struct Params {
@@ -12,9 +12,9 @@ struct Params {
     ci_window rows, columns;
 };
 
-// A thread makes RUN adjacent pixels. It reads their windows in tiles of 3x3 taps whose loads are all in flight
+// A thread makes RUN adjacent pixels. It reads their windows in square tiles of taps whose loads are all in flight
 // together, so the usual ones cost one round trip. Each column's total then serves all the windows that hold it.
-template <class T, ci_pool_mode MODE, int RUN>
+template <class T, ci_pool_mode MODE, int RUN, int TILE = USUAL_TILE>
 __global__ void __launch_bounds__(Images::THREADS) pool_by_threads(const __grid_constant__ Params p) {
     using Part = Total<T, MODE>;
     Pixel pixel = p.images.own_pixel<T>();
@@ -40,7 +40,10 @@ __global__ void __launch_bounds__(Images::THREADS) pool_by_threads(const __grid_
 
 #pragma unroll 1
     for (int left = 0; left < width; left += TILE) {
-        Part strips[TILE] = {Part::of(Part::neutral()), Part::of(Part::neutral()), Part::of(Part::neutral())};
+        Part strips[TILE];
+#pragma unroll
+        for (Part &strip : strips)
+            strip = Part::of(Part::neutral());
 #pragma unroll 1
         for (int top = 0; top < rows.count; top += TILE) {
             const T *tile = corner + top * down + left * right;
@@ -115,7 +118,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS) pool_by_blocks(const __grid_con
 
 // ---------------------------------------------------------------- the host
 
-enum Schedule { SINGLE, RUNS, BLOCKS };
+enum Schedule { SINGLE, WIDE_SINGLE, RUNS, BLOCKS };
 
 bool is_max(const ci_node *node) { return ((const ci_pool2d *)node->attrs)->mode == CI_POOL_MAX; }
 
@@ -143,11 +146,12 @@ void offer(ci_step *step, Schedule schedule, const char *name) {
     const int64_t height = p.rows.kernel, width = p.columns.kernel + (schedule == RUNS ? LONG_RUN - 1 : 0);
     if (schedule == BLOCKS && (p.images.items > INT32_MAX || (height + 1) * (width + 1) > INT32_MAX))
         return;
+    const int tile = schedule == WIDE_SINGLE ? WIDE_TILE : USUAL_TILE;
     const double rounds = (double)(schedule == BLOCKS ? ci_ceil_div(height * width, IN_FLIGHT * BLOCK_TAPS)
-                                                      : ci_ceil_div(height, TILE) * ci_ceil_div(width, TILE));
+                                                      : ci_ceil_div(height, tile) * ci_ceil_div(width, tile));
     const double threads = (double)p.images.items * (schedule == BLOCKS ? BLOCK_THREADS : 1);
-    const double busy =
-        threads * (THREAD_CLOCKS + ROUND_CLOCKS * rounds) / (device.multiprocessors * device.rates.clocks);
+    const double clocks = THREAD_CLOCKS + ROUND_CLOCKS * rounds * (schedule == WIDE_SINGLE ? 4 : 1);
+    const double busy = threads * clocks / (device.multiprocessors * device.rates.clocks);
     const double waits = ROUND_WAIT * (rounds - 1) + (schedule == BLOCKS ? MERGE_WAIT : 0);
     ci_offer_variant(step, fmax(ci_roofline(step, 0.8, 1), CI_LAUNCH_COST + busy) + waits, "%s", name);
 }
@@ -155,6 +159,8 @@ void offer(ci_step *step, Schedule schedule, const char *name) {
 void propose(ci_step *step) {
     const ci_window rows = ci_pool2d_window(step->node, 0), columns = ci_pool2d_window(step->node, 1);
     offer(step, SINGLE, "single");
+    if (is_max(step->node) && ci_max(rows.kernel, columns.kernel) > USUAL_TILE)
+        offer(step, WIDE_SINGLE, "single wide");
     if (columns.stride == 1 && columns.dilation == 1 && !columns.adaptive && columns.kernel > 1)
         offer(step, RUNS, "runs");
     if ((int64_t)rows.kernel * columns.kernel >= BLOCK_TAPS)
@@ -167,6 +173,9 @@ cinfer_status launch_pool(ci_step *step) {
     const Params p = params_of(step->node, schedule);
     if (schedule == BLOCKS)
         return launch(step, pool_by_blocks<T, MODE>, grid_for(p.images.items, 1, BLOCK_THREADS), p);
+    if constexpr (MODE == CI_POOL_MAX)
+        if (schedule == WIDE_SINGLE)
+            return launch(step, pool_by_threads<T, MODE, 1, WIDE_TILE>, p.images.grid(), p);
     return launch(step, schedule == RUNS ? pool_by_threads<T, MODE, LONG_RUN> : pool_by_threads<T, MODE, 1>,
                   p.images.grid(), p);
 }
