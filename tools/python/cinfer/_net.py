@@ -13,7 +13,7 @@ from typing import Any
 from cinfer._images import is_image, open_image
 from cinfer._library import FLOAT32, JPEG_DECODERS, OWN_DTYPE, Error, Handle, Shape, Tensor, api, decode, encode
 from cinfer._pipeline import Job, Pipeline
-from cinfer._results import Finding, Result, outputs_of
+from cinfer._results import Finding, Reader, Result
 from cinfer._tensors import View, allocate_like, gpu_of, view_input, view_output
 
 # One choice for the whole net, or choices by layer glob, where the key None stands for the whole net.
@@ -188,7 +188,7 @@ class Net:
         pointers = (ctypes.c_void_p * len(images))(*(image._as_parameter_ for image, _ in images))
         with self._lock:
             results = Handle(api.net_predict, api.results_free, self._net, pointers, len(images))
-        return outputs_of(results)
+        return Reader(results).outputs()
 
     def _run_tensors(self, inputs: Sequence[Any], out: Any) -> list[Any]:
         outputs = [] if out is None else list(out) if isinstance(out, list | tuple) else [out]

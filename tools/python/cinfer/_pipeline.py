@@ -19,7 +19,6 @@ from cinfer._library import (
     JPEG_DECODER,
     JPEG_DECODERS,
     OVERFLOW,
-    TASKS,
     Error,
     Handle,
     RawAnswer,
@@ -28,7 +27,7 @@ from cinfer._library import (
     encode,
     quick,
 )
-from cinfer._results import Result, findings_of, outputs_of
+from cinfer._results import Reader, Result
 
 _PATIENCE_MS = 20  # Python handles Ctrl-C only between calls
 
@@ -46,16 +45,14 @@ class Job:
     failed: bool = False
     results: deque[Result] = field(default_factory=deque)
 
-    def read(self, source: Any, answer: RawAnswer, problem: str | None) -> Result:
+    def read(self, source: Any, answer: RawAnswer, batch: Reader, problem: str | None) -> Result:
         error, fatal = problem or (answer.status and decode(answer.error)), bool(answer.fatal)
         if not error:
             try:
-                plain = not self.needs_task and TASKS[quick.results_task(answer.results, self.output)] in (
-                    None,
-                    "image",
-                )
-                findings = None if plain else findings_of(answer.results, self.output, answer.row, self.top)
-                outputs = tuple(outputs_of(answer.results, answer.row, answer.row_count)) if self.with_outputs else None
+                task, row = batch.task(self.output), answer.row
+                plain = not self.needs_task and task in (None, "image")
+                findings = None if plain else batch.findings(self.output, task, row, self.top)
+                outputs = tuple(batch.outputs(row, answer.row_count)) if self.with_outputs else None
                 return Result(source, findings, outputs)
             except Error as failure:
                 error, fatal = str(failure), failure._status != OVERFLOW
@@ -80,6 +77,7 @@ class Pipeline:
         self._handle, self._tags, self._taking = _Lender(model), itertools.count(), threading.Lock()
         self._feeding = threading.RLock()  # the garbage collector may end a stream on its feeder's thread
         self._stopped = False
+        self._batch: Reader | None = None  # of the latest answer
         api.pipeline_set(self._handle, DECODERS, decoders)
         api.pipeline_set(self._handle, JPEG_DECODER, JPEG_DECODERS.index(jpeg_decoder))
         api.net_clone(net, ctypes.byref(clone := ctypes.c_void_p()))
@@ -114,9 +112,13 @@ class Pipeline:
         with self._taking:
             if not is_needed():
                 return
-            if answer := quick.pipeline_take(self._handle, 0) or api.pipeline_take(self._handle, milliseconds):
-                job, source, _, problem = self._handle.lent.pop(answer.contents.tag)
-                job.results.append(job.read(source, answer.contents, problem))
+            previous, self._batch = self._batch, None  # so that an interruption can't leave one that is stale
+            if pointer := quick.pipeline_take(self._handle, 0) or api.pipeline_take(self._handle, milliseconds):
+                answer = pointer[0]
+                batch = previous if previous and answer.row else Reader(answer.results)
+                self._batch = None if answer.status else batch
+                job, source, _, problem = self._handle.lent.pop(answer.tag)
+                job.results.append(job.read(source, answer, batch, problem))
 
     def run(self, job: Job, inputs: Iterable[Any], stop_at_failure: bool) -> list[Result]:
         """Feeds and takes by turns, on this thread."""

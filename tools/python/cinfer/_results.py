@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -10,8 +11,6 @@ import numpy as np
 from cinfer._library import DTYPES, TASKS, RawFinding, Tensor, api, decode, quick
 
 _PICTURE_TYPES = {0: np.float32, 2: np.uint8, 3: np.int32}  # by the library's codes
-# memmove, but keeping the GIL as `quick` does.
-_copy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(("memmove", ctypes.pythonapi))
 
 
 @dataclass(frozen=True)
@@ -59,14 +58,18 @@ class Result:
 _BLANK = vars(Finding(0, None, 0))
 
 
+def _class_of(raw: RawFinding) -> Finding:
+    """A frozen class's constructor is slow enough to limit a stream's rate."""
+    fields, text = _BLANK.copy(), raw.label
+    fields["index"], fields["label"], fields["score"] = raw.index, None if text is None else decode(text), raw.score
+    object.__setattr__(finding := object.__new__(Finding), "__dict__", fields)
+    return finding
+
+
 def _finding_of(raw: RawFinding, task: str | None) -> Finding:
-    label = None if (text := raw.label) is None else decode(text)
-    if task == "classify":  # a frozen class's constructor is slow enough to limit a stream's rate
-        vars(finding := object.__new__(Finding)).update(_BLANK, index=raw.index, label=label, score=raw.score)
-        return finding
     finding = Finding(
         raw.index,
-        label,
+        None if raw.label is None else decode(raw.label),
         raw.score,
         tuple(raw.box) if task == "detect" else None,
         raw.pixels or None,
@@ -79,14 +82,48 @@ def _finding_of(raw: RawFinding, task: str | None) -> Finding:
     return finding
 
 
+class Reader:
+    """Reads the results of one batch, for as long as they live."""
+
+    def __init__(self, results: Any) -> None:
+        self._results = results
+        self._found, self._count = ctypes.POINTER(ctypes.c_void_p)(), ctypes.c_int()
+        self._places = ctypes.byref(self._found), ctypes.byref(self._count)
+
+    def task(self, output: int) -> str | None:
+        task: str | None = TASKS[quick.results_task(self._results, output)]
+        return task
+
+    def findings(self, output: int, task: str | None, row: int, top: int | None) -> list[Finding]:
+        is_class = task == "classify"
+        limit = top if top is not None else 5 if is_class else 0
+        (quick if is_class else api).results_find(self._results, output, row, limit, *self._places)
+        raws = map(RawFinding.from_address, self._found[: self._count.value])
+        return list(map(_class_of, raws)) if is_class else [_finding_of(raw, task) for raw in raws]
+
+    @functools.cached_property
+    def _outputs(self) -> list[tuple[tuple[int, ...], Any, memoryview]]:
+        outputs: list[tuple[tuple[int, ...], Any, memoryview]] = []
+        while pointer := quick.results_own_output(self._results, len(outputs)):
+            sizes, dtype = pointer[0].sizes, np.dtype(DTYPES[pointer[0].dtype])
+            memory = (ctypes.c_char * (math.prod(sizes) * dtype.itemsize)).from_address(pointer[0].data)
+            outputs.append((sizes, dtype, memoryview(memory)))
+        return outputs
+
+    def outputs(self, row: int = 0, row_count: int | None = None) -> list[Any]:
+        """Each output, or one row of each that has `row_count`. Unlike NumPy's copy, a bytearray's keeps the GIL."""
+        arrays = []
+        for sizes, dtype, memory in self._outputs:
+            if sizes and sizes[0] == row_count:
+                length = len(memory) // sizes[0]
+                sizes, memory = sizes[1:], memory[row * length : (row + 1) * length]
+            arrays.append(np.ndarray(sizes, dtype, bytearray(memory)))
+        return arrays
+
+
 def findings_of(results: Any, output: int, row: int, top: int | None) -> list[Finding]:
-    task = TASKS[quick.results_task(results, output)]
-    if top is None:
-        top = 5 if task == "classify" else 0
-    found, count = ctypes.POINTER(ctypes.POINTER(RawFinding))(), ctypes.c_int()
-    library = quick if task == "classify" else api
-    library.results_find(results, output, row, top, ctypes.byref(found), ctypes.byref(count))
-    return [_finding_of(found[i][0], task) for i in range(count.value)]
+    reader = Reader(results)
+    return reader.findings(output, reader.task(output), row, top)
 
 
 def picture_of(results: Any, output: int, row: int) -> Any:
@@ -95,15 +132,3 @@ def picture_of(results: Any, output: int, row: int) -> Any:
     tensor.data = picture.ctypes.data
     api.results_picture(results, output, row, ctypes.byref(tensor))
     return picture[..., 0] if picture.shape[2] == 1 else picture
-
-
-def outputs_of(results: Any, row: int | None = None, row_count: int = 0) -> list[Any]:
-    """Each output, or one row of each that has a row for each input."""
-    arrays: list[Any] = []
-    while pointer := quick.results_own_output(results, len(arrays)):
-        tensor = pointer[0]
-        sizes = tensor.sizes
-        by_row = row is not None and sizes[:1] == (row_count,)
-        arrays.append(array := np.empty(sizes[by_row:], DTYPES[tensor.dtype]))
-        _copy(array.ctypes.data, tensor.data + (row or 0) * by_row * array.nbytes, array.nbytes)
-    return arrays
