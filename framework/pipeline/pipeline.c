@@ -308,8 +308,10 @@ void cinfer_pipeline_close(cinfer_pipeline *pipeline) {
 
 /* ---------------------------------------------------------------- taking */
 
-/* The item keeps its place in the window and its share of the budget until its memory is free. */
+/* The item keeps its place in the window and its share of the budget until its memory is free. Waking a decoder costs
+ * more than the rest, so one waking serves several answers that are ready together. */
 static void release_first(cinfer_pipeline *p) {
+    enum { ANSWERS_A_WAKING = 16 };
     ci_item *item = p->items;
     pthread_mutex_unlock(&p->lock);
     empty_item(item);
@@ -322,7 +324,8 @@ static void release_first(cinfer_pipeline *p) {
     free(item);
     pthread_cond_broadcast(&p->has_memory);
     pthread_cond_broadcast(&p->has_room);
-    ci_wake_a_decoder(p);
+    if (p->released % ANSWERS_A_WAKING == 0 || !p->items || p->items->state != CI_DONE)
+        ci_wake_a_decoder(p);
     ci_wake_a_lane(p);
 }
 
