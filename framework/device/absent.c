@@ -21,7 +21,7 @@ void ci_gpu_stream_free(void *stream) {}
 cinfer_status ci_gpu_wait(void *stream) { return absent(); }
 cinfer_status ci_gpu_mark(void **event, void *stream) { return absent(); }
 cinfer_status ci_gpu_wait_for_mark(void *event) { return absent(); }
-cinfer_status ci_gpu_follow(void *stream, void *leader, void **event) { return absent(); }
+cinfer_status ci_gpu_follow(void *stream, void *event) { return absent(); }
 void ci_gpu_mark_free(void *event) {}
 cinfer_status ci_gpu_capture(ci_context *context, ci_work enqueue, void *argument, ci_gpu_graph **graph) {
     return absent();

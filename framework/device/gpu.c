@@ -164,9 +164,8 @@ cinfer_status ci_gpu_wait_for_mark(void *event) {
     return event ? ci_cuda_status(cudaEventSynchronize(event), "running on the GPU") : CINFER_OK;
 }
 
-cinfer_status ci_gpu_follow(void *stream, void *leader, void **event) {
-    CI_TRY(ci_gpu_mark(event, leader));
-    return ci_cuda_status(cudaStreamWaitEvent(stream, *event, 0), "ordering two streams");
+cinfer_status ci_gpu_follow(void *stream, void *event) {
+    return event ? ci_cuda_status(cudaStreamWaitEvent(stream, event, 0), "ordering two streams") : CINFER_OK;
 }
 
 void ci_gpu_mark_free(void *event) {

@@ -33,8 +33,8 @@ cinfer_status ci_gpu_wait(void *stream);
 /* A mark is an event, NULL until it is first set, that stands after a stream's work so far. */
 cinfer_status ci_gpu_mark(void **event, void *stream);
 cinfer_status ci_gpu_wait_for_mark(void *event);
-/* Makes later work on `stream` wait for the work so far on `leader`, by way of that mark. The host doesn't wait. */
-cinfer_status ci_gpu_follow(void *stream, void *leader, void **event);
+/* Makes later work on `stream` wait for the mark, as it stands now. The host doesn't wait. */
+cinfer_status ci_gpu_follow(void *stream, void *event);
 void ci_gpu_mark_free(void *event);
 
 typedef cinfer_status (*ci_work)(void *argument);

@@ -173,10 +173,12 @@ static void run_front(cinfer_pipeline *p, ci_worker *lane) {
 }
 
 void *ci_lane(void *worker) {
-    cinfer_pipeline *p = ((ci_worker *)worker)->pipeline;
+    ci_worker *lane = worker;
+    cinfer_pipeline *p = lane->pipeline;
+    lane->net->turns = &lane->hardware->turns;
     pthread_mutex_lock(&p->lock);
-    while (wait_for_run(p, worker))
-        run_front(p, worker);
+    while (wait_for_run(p, lane))
+        run_front(p, lane);
     pthread_mutex_unlock(&p->lock);
     return NULL;
 }

@@ -2,7 +2,6 @@
 #include "pipeline/pipeline.h"
 
 #include "core/threads.h"
-#include "runtime/net.h"
 #include "vision/jpeg_engines.h"
 
 #include <errno.h>
@@ -130,7 +129,7 @@ static cinfer_status add_net(cinfer_pipeline *p, cinfer_net *net) {
     ci_hardware *hardware = malloc(sizeof *hardware);
     if (!hardware)
         return leave(p, ci_no_memory());
-    *hardware = (ci_hardware){p->hardware, net->context.device};
+    *hardware = (ci_hardware){p->hardware, net->context.device, {PTHREAD_MUTEX_INITIALIZER}};
     const cinfer_status status =
         ci_pipeline_start(p, ci_lane, (ci_worker){.hardware = hardware, .net = net, .helpers = lanes - 1});
     if (status != CINFER_OK)
@@ -192,9 +191,10 @@ void cinfer_pipeline_free(cinfer_pipeline *pipeline) {
     p->stopping = true; /* and so no worker is added */
     wake_all(p);
     pthread_mutex_unlock(&p->lock);
+    for (ci_worker *worker = p->workers; worker; worker = worker->next) /* a lane may follow another's net */
+        pthread_join(worker->thread, NULL);
     for (ci_worker *worker = p->workers, *next; worker; worker = next) {
         next = worker->next;
-        pthread_join(worker->thread, NULL);
         cinfer_net_free(worker->net);
         free(worker);
     }

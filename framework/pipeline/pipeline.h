@@ -3,8 +3,7 @@
  * its next batch. */
 #pragma once
 
-#include "core/context.h"
-#include "core/model.h"
+#include "runtime/net.h"
 
 #include <pthread.h>
 #include <sys/types.h>
@@ -63,10 +62,11 @@ typedef struct {
     size_t gpu_bytes; /* that this will take */
 } ci_run;
 
-/* The JPEG engines behind a net that was added, which its lanes share. */
+/* What the lanes of a net that was added share: its device, and that one's JPEG engines. */
 typedef struct ci_hardware {
     struct ci_hardware *next;
     ci_device device;
+    ci_turns turns;
     enum { CI_UNOPENED, CI_OPENING, CI_OPEN, CI_UNUSABLE } state;
     struct ci_jpeg_engines *engines;
     char problem[256]; /* why it is unusable */

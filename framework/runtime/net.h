@@ -3,6 +3,8 @@
 
 #include "plan/plan.h"
 
+#include <pthread.h>
+
 CI_C_BEGIN
 
 #define CI_MAX_PLANS 16
@@ -18,13 +20,21 @@ typedef struct {
     cinfer_tensor *ports;       /* the inputs and then the outputs that it was planned for */
 } ci_ready_plan;
 
+/* Nets that share one of these have their blocking runs on the GPU one after another. Side by side they would all end at
+ * once, and the GPU would then idle while their threads all do the host's part. */
+typedef struct {
+    pthread_mutex_t lock;
+    void *latest_run; /* of the net that ran last */
+} ci_turns;
+
 struct cinfer_net {
     cinfer_model *model;
     cinfer_options *options;
     ci_context context;    /* between calls its stream is own_stream */
     void *own_stream;      /* carries blocking runs */
     void *planning_stream; /* unlike own_stream, it doesn't wait for the default stream */
-    void *latest_run;      /* a mark after the latest asynchronous run, on the caller's stream */
+    void *latest_run;      /* a mark after the latest run that was asynchronous, or took a turn */
+    ci_turns *turns;       /* or NULL */
     char *notice, *report;
     int output_count;
     ci_ready_plan plans[CI_MAX_PLANS]; /* the most recently used first */

@@ -49,6 +49,23 @@ cinfer_status ci_enqueue(void *ready_plan) {
                                                         : ci_plan_run(ready->plan);
 }
 
+static cinfer_status take_turn(cinfer_net *net, ci_ready_plan *ready) {
+    CI_TRY(ci_gpu_follow(net->own_stream, net->turns->latest_run));
+    CI_TRY(ci_enqueue(ready));
+    CI_TRY(ci_gpu_mark(&net->latest_run, net->own_stream));
+    net->turns->latest_run = net->latest_run;
+    return CINFER_OK;
+}
+
+static cinfer_status enqueue_in_turn(cinfer_net *net, ci_ready_plan *ready) {
+    if (!net->turns)
+        return ci_enqueue(ready);
+    pthread_mutex_lock(&net->turns->lock);
+    const cinfer_status status = take_turn(net, ready);
+    pthread_mutex_unlock(&net->turns->lock);
+    return status;
+}
+
 static size_t port_bytes(const ci_node *port) {
     return (size_t)ci_shape_count(&port->tensor.shape) * ci_dtype_size(port->tensor.dtype);
 }
@@ -114,7 +131,7 @@ static cinfer_status run_plan(cinfer_net *net, ci_ready_plan *ready, const call 
     }
 
     *context->overflow = 0;
-    CI_TRY(ci_enqueue(ready));
+    CI_TRY(enqueue_in_turn(net, ready));
     if (c->follow)
         CI_TRY(c->follow(c->argument));
     for (int i = 0; i < c->output_count; i++)

@@ -57,7 +57,8 @@ static cinfer_status follow_streams(ci_context *context, ci_image_buffers *buffe
         const cinfer_image *image = batch->images[i];
         if (!ci_image_on_gpu(image) || (uintptr_t)image->stream <= LEGACY_STREAM || image->stream == followed)
             continue;
-        CI_TRY(ci_gpu_follow(context->stream, image->stream, &buffers->mark));
+        CI_TRY(ci_gpu_mark(&buffers->mark, image->stream));
+        CI_TRY(ci_gpu_follow(context->stream, buffers->mark));
         followed = image->stream;
     }
     return CINFER_OK;

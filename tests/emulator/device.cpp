@@ -173,7 +173,7 @@ cinfer_status ci_gpu_mark(void **, void *) { return CINFER_OK; }
 
 cinfer_status ci_gpu_wait_for_mark(void *) { return CINFER_OK; }
 
-cinfer_status ci_gpu_follow(void *, void *, void **) { return CINFER_OK; }
+cinfer_status ci_gpu_follow(void *, void *) { return CINFER_OK; }
 
 void ci_gpu_mark_free(void *) {}
 
