@@ -20,7 +20,7 @@ static void reserve(void *user, size_t own_bytes) {
     pthread_mutex_lock(&p->lock);
     while (bytes > item->bytes && p->bytes - item->bytes + bytes > (size_t)p->settings[CINFER_PIPELINE_MEMORY] &&
            item != p->items && !p->stopping) {
-        item->state = CI_WAITING_FOR_MEMORY;
+        item->state = CI_WAITING;
         ci_wake_a_lane(p);
         ci_pipeline_wait(p, &p->has_memory, CI_NEVER);
     }

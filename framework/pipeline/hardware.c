@@ -58,13 +58,27 @@ static bool may_relieve(const cinfer_pipeline *p, const ci_item *item, int64_t p
            p->relieving < ci_pipeline_most_decoders(p) / 2;
 }
 
+/* Of large files libjpeg would finish few in that time, and they would hold the memory and the line long after. */
+static void wait_for_opening(cinfer_pipeline *p, ci_item *item) {
+    for (const ci_hardware *hardware = p->hardware; hardware; hardware = hardware->next)
+        while (hardware->state == CI_OPENING) {
+            item->state = CI_WAITING;
+            ci_wake_a_lane(p);
+            ci_pipeline_wait(p, &p->opened, CI_NEVER);
+        }
+    item->state = CI_READING;
+}
+
 bool ci_defer_jpeg(void *user, int64_t pixels) {
     ci_item *item = user;
     cinfer_pipeline *p = item->pipeline;
     pthread_mutex_lock(&p->lock);
     p->jpeg_pixels += (double)pixels;
-    p->is_long |= p->jpeg_pixels / (double)p->claimed * (double)p->submitted >= LONG_JOB_PIXELS;
+    const double mean_pixels = p->jpeg_pixels / (double)p->claimed;
+    p->is_long |= mean_pixels * (double)p->submitted >= LONG_JOB_PIXELS;
     ci_open_hardware(p);
+    if (wish(p) == CINFER_JPEG_AUTO && mean_pixels > MOST_PIXELS_TO_RELIEVE)
+        wait_for_opening(p, item);
     const bool is_free_to = wish(p) == CINFER_JPEG_AUTO && all_hardware_works(p);
     item->relieves_gpu = is_free_to && may_relieve(p, item, pixels);
     p->relieving += item->relieves_gpu;

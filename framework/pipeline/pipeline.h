@@ -40,7 +40,7 @@ typedef struct ci_item {
     cinfer_pipeline *pipeline;
     ci_submission *source;
     int64_t number; /* from 0, in the order of submission */
-    enum { CI_READING, CI_WAITING_FOR_MEMORY, CI_READY, CI_DONE } state;
+    enum { CI_READING, CI_WAITING, CI_READY, CI_DONE } state;
     size_t bytes; /* of the memory budget */
     int64_t ready_at;
     bool relieves_gpu; /* its decoder thread took it on though the hardware could have */

@@ -2,13 +2,14 @@
  * files that are stored as RGB, and one bad file fails its batch and leaves the state in need of a reset.
  *
  * It refuses a file whose comment is "refuse", and fails on one whose comment is "fail". With STAND_IN_NO_HARDWARE in
- * the environment, the GPU has no decoder. */
+ * the environment, the GPU has no decoder, and with STAND_IN_SLOW it takes three seconds to open. */
 #include "vendor/nvjpeg.h"
 
 #include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include <jpeglib.h>
 
@@ -85,6 +86,7 @@ static bool read_file(const uint8_t *file, size_t size, const ci_nvjpeg_image *i
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
 int nvjpegCreateEx(int backend, void *device_allocator, void *pinned_allocator, unsigned flags, void **handle) {
+    sleep(getenv("STAND_IN_SLOW") ? 3 : 0);
     return getenv("STAND_IN_NO_HARDWARE") ? CI_NVJPEG_STATUS_ARCH_MISMATCH : create(handle);
 }
 int nvjpegDestroy(void *handle) { return destroy(handle); }

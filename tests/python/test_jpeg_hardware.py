@@ -103,8 +103,8 @@ from cinfer._library import api
 from cinfer._pipeline import Job
 
 class Probe(Job):
-    def read(self, source, answer, problem):
-        result = super().read(source, answer, problem)
+    def read(self, source, answer, *rest):
+        result = super().read(source, answer, *rest)
         return bool(answer.decoded_on_gpu), answer.row_count, result.error or result.outputs[0].tobytes().hex()
 
 def start(decoder):
@@ -200,6 +200,20 @@ answers = short, answers
     assert not any(answer[0] for answer in short)
     assert any(answer[0] for answer in long)
     assert [answer[2] for answer in long] == [answer[2] for answer in short]
+
+
+@on_gpus
+def test_large_files_wait_for_the_hardware(tmp_path: Path, device: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("STAND_IN_SLOW", "1")
+    script = """
+pipeline = start("auto")
+api.pipeline_set(pipeline._handle, 2, 1)
+pipeline.configure(job := Probe(None, 0, with_outputs=True, needs_task=False), 64, None)
+answers = pipeline.run(job, paths * 66, False)
+"""
+    answers = probe(script, write(tmp_path, LARGE), device)
+    assert all(answer[0] for answer in answers[8:])
+    assert len({answer[2] for answer in answers}) == 1
 
 
 @on_the_emulator

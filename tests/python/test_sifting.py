@@ -48,7 +48,7 @@ from cinfer._library import api
 from cinfer._pipeline import Job
 
 class Probe(Job):
-    def read(self, source, answer, problem):
+    def read(self, source, answer, *_):
         print(int(not api.results_own_output(answer.results, int(sys.argv[3])).contents.data))
 
 cinfer.load(sys.argv[1], "cuda", "fp32")._run_all(Probe(None, 0), sys.argv[2:3], None, False)
