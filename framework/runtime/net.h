@@ -20,8 +20,8 @@ typedef struct {
     cinfer_tensor *ports;       /* the inputs and then the outputs that it was planned for */
 } ci_ready_plan;
 
-/* Nets that share one of these have their blocking runs on the GPU one after another. Side by side they would all end at
- * once, and the GPU would then idle while their threads all do the host's part. */
+/* Nets that share one of these have their blocking runs on the GPU one after another. Side by side they would all end
+ * at once, and the GPU would then idle while their threads all do the host's part. */
 typedef struct {
     pthread_mutex_t lock;
     void *latest_run; /* of the net that ran last */
