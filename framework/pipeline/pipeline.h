@@ -10,7 +10,8 @@
 
 #define CI_NEVER INT64_MAX
 
-enum { CI_LANES_PER_GPU = 3 };
+/* With JPEGs, a lane spends several times as long on decoding and staging as its batch does in the net. */
+enum { CI_LANES_PER_GPU = 5 };
 
 /* All that is kept for an input that waits its turn. */
 typedef struct ci_submission {
