@@ -45,14 +45,12 @@ def settle(model: nn.Module, images: Tensor) -> None:
 
 
 class FillOnDevice(TorchFunctionMode):
-    """`tensor[i] = number`, and indices from a plain `arange`, are copied from the host, which a graph can't capture.
-    This makes them with kernels."""
+    """`tensor[i] = number` copies from the host, which a graph can't capture. This makes it a kernel."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__setitem__ and isinstance(args[2], int) and args[0][args[1]].ndim == 0:
             return args[0][args[1]].fill_(args[2])
-        place = {"device": "cuda"} if func is torch.arange else {}
-        return func(*args, **place | (kwargs or {}))
+        return func(*args, **kwargs or {})
 
 
 def as_graph(model: Callable[[Tensor], Tensor], images: Tensor) -> Call:
