@@ -71,7 +71,8 @@ void ci_run_items(cinfer_net *net, ci_item **items, int count, ci_run_rules rule
     const cinfer_status status = batch ? run(net, items, count, rules, batch) : ci_no_memory();
     if (status == CINFER_OK) {
         ci_results_keep(batch->results, count);
-        if (items[0]->form.is_image && cinfer_net_device(net) >= 0) /* another lane has the GPU meanwhile */
+        const bool is_worth_it = rules.findings_only || cinfer_results_task(batch->results, 0) == CINFER_TASK_CLASSIFY;
+        if (is_worth_it && cinfer_net_device(net) >= 0) /* another lane has the GPU meanwhile */
             ci_results_find_ahead(batch->results);
         batch->input.shape[0] = batch->holders = count;
         if (!rules.keep_input)

@@ -137,6 +137,17 @@ static int take_front(cinfer_pipeline *p, ci_item **items, int most) {
 
 /* ---------------------------------------------------------------- the threads */
 
+/* Two are enough to keep a GPU busy with a large net, whose copies could fill its memory. */
+static void limit_helpers(cinfer_pipeline *p, ci_worker *lane, int size) {
+    enum { FEW = 2 };
+    const cinfer_net *net = lane->net;
+    const double full_bytes = (double)(net->arena.bytes + net->staging.bytes) * p->batch_size / size;
+    if (lane->helpers > FEW && CI_LANES_PER_GPU * full_bytes > (double)net->context.device.memory_bytes / 4) {
+        p->lanes -= lane->helpers - FEW;
+        lane->helpers = FEW;
+    }
+}
+
 /* They start after a first batch, which packs the weights and does any tuning, and only if work is left. */
 static void start_helpers(cinfer_pipeline *p, ci_worker *lane) {
     for (; lane->helpers > 0 && (p->queue || p->unbatched) && !p->stopping; lane->helpers--) {
@@ -168,8 +179,10 @@ static void run_front(cinfer_pipeline *p, ci_worker *lane) {
         items[i]->state = CI_DONE;
     free((void *)list);
     pthread_cond_signal(&p->may_take);
-    if (count)
+    if (count) {
+        limit_helpers(p, lane, rules.size);
         start_helpers(p, lane);
+    }
 }
 
 void *ci_lane(void *worker) {

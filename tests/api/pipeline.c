@@ -1,6 +1,7 @@
 /* Pipelines. A build with CINFER_SANITIZE checks these for races and leaks. */
 #include "support.h"
 
+#include <glob.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -222,6 +223,33 @@ TEST(bursts_of_1_to_64_share_a_few_plans_and_a_lone_input_runs_alone) {
     cinfer_pipeline_free(pipeline);
 }
 
+static int count_threads(void) {
+    glob_t found;
+    assert_int_equal(glob("/proc/self/task/*", 0, NULL, &found), 0);
+    const int count = (int)found.gl_pathc;
+    globfree(&found);
+    return count;
+}
+
+/* Inputs of two kinds never share a batch, so the second is left waiting, and the other lanes start. */
+static int threads_for(int batch) {
+    const cinfer_frame frame = {CINFER_PIXELS_GRAY, 2, 1, {"\x10\xf0"}};
+    cinfer_pipeline *pipeline = tiny_pipeline(1, batch, -1);
+    assert_ok(cinfer_pipeline_set(pipeline, CINFER_PIPELINE_DECODERS, 1));
+    assert_ok(cinfer_pipeline_submit_frame(pipeline, &frame, NULL));
+    assert_ok(submit(pipeline, 1));
+    assert_int_equal(cinfer_pipeline_take(pipeline, -1)->status, CINFER_OK);
+    assert_null(cinfer_pipeline_take(pipeline, 1000));
+    const int count = count_threads();
+    cinfer_pipeline_free(pipeline);
+    return count;
+}
+
+TEST(batches_that_could_fill_a_gpu_get_fewer_nets) {
+    const int usual = threads_for(64);
+    assert_int_equal(usual - threads_for(1 << 24), on_gpu() ? 2 : 0);
+}
+
 /* ---------------------------------------------------------------- long runs, and short ones */
 
 /* CINFER_STREAM_INPUTS sets its length. */
@@ -270,6 +298,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(wrong_calls_are_refused),
         cmocka_unit_test(a_partial_batch_leaves_at_its_deadline_and_a_full_one_at_once),
         cmocka_unit_test(bursts_of_1_to_64_share_a_few_plans_and_a_lone_input_runs_alone),
+        cmocka_unit_test(batches_that_could_fill_a_gpu_get_fewer_nets),
         cmocka_unit_test(an_endless_stream_of_bursts_keeps_its_memory_level),
         cmocka_unit_test(a_pipeline_may_be_freed_at_any_point),
     };

@@ -103,6 +103,25 @@ def test_an_endless_source_is_read_no_further_than_needed_and_can_be_left(net):
     assert 100 <= next(counter) < 140
 
 
+def test_the_first_names_of_a_list_go_in_at_once(net, tmp_path):
+    Image.fromarray(frame(1)).save(path := tmp_path / "green.png")
+    read = []
+
+    class Name:
+        def __fspath__(self):
+            read.append(self)
+            return str(path)
+
+    results = net.stream([Name()] * 9000, top=1)
+    assert next(results).findings[0].index == 1
+    until = time.monotonic() + 20
+    while len(read) < 8192 and time.monotonic() < until:
+        time.sleep(0.01)
+    time.sleep(0.1)
+    assert len(read) == 8192
+    assert sum(result.findings[0].index for result in results) == 8999
+
+
 def test_a_stream_that_is_left_stops_even_if_its_source_hangs(net):
     requests = queue.Queue()
     net.predict([frame(0)])

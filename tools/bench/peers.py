@@ -45,12 +45,14 @@ def settle(model: nn.Module, images: Tensor) -> None:
 
 
 class FillOnDevice(TorchFunctionMode):
-    """`tensor[i] = number` copies from the host, which a graph can't capture. This makes it a kernel."""
+    """`tensor[i] = number`, and indices from a plain `arange`, are copied from the host, which a graph can't capture.
+    This makes them with kernels."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__setitem__ and isinstance(args[2], int) and args[0][args[1]].ndim == 0:
             return args[0][args[1]].fill_(args[2])
-        return func(*args, **kwargs or {})
+        place = {"device": "cuda"} if func is torch.arange else {}
+        return func(*args, **place | (kwargs or {}))
 
 
 def as_graph(model: Callable[[Tensor], Tensor], images: Tensor) -> Call:

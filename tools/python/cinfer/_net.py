@@ -145,20 +145,16 @@ class Net:
         _check_inputs("stream", inputs, batch_size)
         if deadline is not None and not deadline >= 0:
             raise Error(f"deadline is {deadline}, but must be at least 0")
-        return self._stream(
-            Job(top, output, bgr, with_outputs=outputs, needs_task=False),
-            iter(inputs),
-            batch_size,
-            None if isinstance(inputs, list | tuple) else deadline,
-        )
+        job = Job(top, output, bgr, with_outputs=outputs, needs_task=False)
+        return self._stream(job, iter(inputs), isinstance(inputs, list | tuple), batch_size, deadline)
 
     def _stream(
-        self, job: Job, inputs: Iterator[Any], batch_size: int | None, deadline: float | None
+        self, job: Job, inputs: Iterator[Any], is_listed: bool, batch_size: int | None, deadline: float | None
     ) -> Iterator[Result]:
         with self._lock:
             pipeline, self._spare = self._spare or self._new_pipeline(), None
-        pipeline.configure(job, batch_size, deadline)
-        yield from pipeline.stream(job, inputs)
+        pipeline.configure(job, batch_size, None if is_listed else deadline)
+        yield from pipeline.stream(job, inputs, is_listed)
         self._spare = pipeline
 
     def _run_all(self, job: Job, images: Iterable[Any], batch_size: int | None, stop_at_failure: bool) -> list[Result]:

@@ -30,6 +30,7 @@ from cinfer._library import (
 from cinfer._results import Reader, Result
 
 _PATIENCE_MS = 20  # Python handles Ctrl-C only between calls
+_HEAD_START = 8192  # so many names of a list go in at once, which shows the library early that the job is long
 
 
 @dataclass
@@ -138,7 +139,7 @@ class Pipeline:
         self._take(lambda: not self._handle.lent, 0)  # which frees the last batch
         return list(job.results)
 
-    def stream(self, job: Job, inputs: Iterator[Any]) -> Iterator[Result]:
+    def stream(self, job: Job, inputs: Iterator[Any], is_listed: bool = False) -> Iterator[Result]:
         """Another thread feeds, since the next input may come only after the answer to this one. The stream must be
         the pipeline's only job, and stops the pipeline unless it runs to its end."""
         endings: list[BaseException | None] = []
@@ -148,7 +149,8 @@ class Pipeline:
                 for source in inputs:
                     with self._feeding:
                         self._submit(job, source)
-                        if not quick.pipeline_wait_for_room(self._handle, 0):
+                        is_early = is_listed and job.submitted < _HEAD_START and isinstance(source, str | os.PathLike)
+                        if not is_early and not quick.pipeline_wait_for_room(self._handle, 0):
                             api.pipeline_wait_for_room(self._handle, -1)
                     if self._stopped:
                         break
