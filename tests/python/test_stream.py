@@ -103,23 +103,23 @@ def test_an_endless_source_is_read_no_further_than_needed_and_can_be_left(net):
     assert 100 <= next(counter) < 140
 
 
-def test_the_first_names_of_a_list_go_in_at_once(net, tmp_path):
-    Image.fromarray(frame(1)).save(path := tmp_path / "green.png")
-    read = []
+def test_the_names_of_a_list_go_in_far_ahead_and_on_the_callers_thread(net, tmp_path):
+    for index in range(3):
+        Image.fromarray(frame(index)).save(tmp_path / f"{index}.png")
+    readers = []
 
-    class Name:
+    class Name(int):
         def __fspath__(self):
-            read.append(self)
-            return str(path)
+            readers.append(threading.current_thread())
+            return str(tmp_path / f"{self % 3}.png")
 
-    results = net.stream([Name()] * 9000, top=1)
-    assert next(results).findings[0].index == 1
-    until = time.monotonic() + 20
-    while len(read) < 8192 and time.monotonic() < until:
-        time.sleep(0.01)
-    time.sleep(0.1)
-    assert len(read) == 8192
-    assert sum(result.findings[0].index for result in results) == 8999
+    results = net.stream([Name(number) for number in range(9000)], top=1)
+    first = next(results)
+    assert len(readers) == 8192
+    assert [result.findings[0].index for result in [first, *results]] == [0, 1, 2] * 3000
+    assert set(readers) == {threading.current_thread()}
+    assert list(net.stream([])) == []
+    assert len(list(net.stream([tmp_path / "0.png"] * 9500, batch_size=9000))) == 9500
 
 
 def test_a_stream_that_is_left_stops_even_if_its_source_hangs(net):

@@ -146,15 +146,18 @@ class Net:
         if deadline is not None and not deadline >= 0:
             raise Error(f"deadline is {deadline}, but must be at least 0")
         job = Job(top, output, bgr, with_outputs=outputs, needs_task=False)
-        return self._stream(job, iter(inputs), isinstance(inputs, list | tuple), batch_size, deadline)
+        if not isinstance(inputs, list | tuple):
+            return self._stream(job, iter(inputs), batch_size, deadline)
+        are_names = all(issubclass(kind, str | os.PathLike) for kind in set(map(type, inputs)))
+        return self._stream(job, tuple(inputs) if are_names else iter(inputs), batch_size, None)
 
     def _stream(
-        self, job: Job, inputs: Iterator[Any], is_listed: bool, batch_size: int | None, deadline: float | None
+        self, job: Job, inputs: Iterator[Any] | Sequence[Any], batch_size: int | None, deadline: float | None
     ) -> Iterator[Result]:
         with self._lock:
             pipeline, self._spare = self._spare or self._new_pipeline(), None
-        pipeline.configure(job, batch_size, None if is_listed else deadline)
-        yield from pipeline.stream(job, inputs, is_listed)
+        pipeline.configure(job, batch_size, deadline)
+        yield from pipeline.stream(job, inputs)
         self._spare = pipeline
 
     def _run_all(self, job: Job, images: Iterable[Any], batch_size: int | None, stop_at_failure: bool) -> list[Result]:

@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +30,7 @@ from cinfer._library import (
 from cinfer._results import Reader, Result
 
 _PATIENCE_MS = 20  # Python handles Ctrl-C only between calls
-_HEAD_START = 8192  # so many names of a list go in at once, which shows the library early that the job is long
+_NAMES_AHEAD, _NAMES_AT_ONCE = 8192, 256
 
 
 @dataclass
@@ -139,9 +139,47 @@ class Pipeline:
         self._take(lambda: not self._handle.lent, 0)  # which frees the last batch
         return list(job.results)
 
-    def stream(self, job: Job, inputs: Iterator[Any], is_listed: bool = False) -> Iterator[Result]:
-        """Another thread feeds, since the next input may come only after the answer to this one. The stream must be
-        the pipeline's only job, and stops the pipeline unless it runs to its end."""
+    def stream(self, job: Job, inputs: Iterator[Any] | Sequence[Any]) -> Iterator[Result]:
+        """A sequence must hold only names of files. The stream must be the pipeline's only job, and stops the pipeline
+        unless it runs to its end."""
+        try:
+            _streaming.add(self)
+            yield from (
+                self._stream_names(job, inputs) if isinstance(inputs, Sequence) else self._stream_any(job, inputs)
+            )
+            self._take(lambda: not self._stopped, 0)  # which frees the last batch
+        except BaseException:
+            self.stop()
+            raise
+        finally:
+            _streaming.discard(self)
+
+    def _stream_names(self, job: Job, names: Sequence[Any]) -> Iterator[Result]:
+        """Names are small and at hand, so they go in far ahead, which shows the library early that a job is long."""
+
+        def feed(least: int) -> None:
+            with self._feeding:
+                while job.submitted < len(names) and not self._stopped:
+                    if job.submitted >= least and not quick.pipeline_wait_for_room(self._handle, 0):
+                        break
+                    for name in names[job.submitted : job.submitted + _NAMES_AT_ONCE]:
+                        self._submit(job, name)
+                    if job.submitted == len(names):
+                        api.pipeline_flush(self._handle)
+
+        for given in range(len(names)):
+            if given % _NAMES_AT_ONCE == 0:
+                feed(given + _NAMES_AHEAD)
+            self._take(lambda: not self._stopped)
+            while not job.results:
+                if self._stopped:
+                    return
+                feed(0)  # a larger batch may be waiting to fill
+                self._take(lambda: not self._stopped)
+            yield job.results.popleft()
+
+    def _stream_any(self, job: Job, inputs: Iterator[Any]) -> Iterator[Result]:
+        """Another thread feeds, since the next input may come only after the answer to this one."""
         endings: list[BaseException | None] = []
 
         def feed() -> None:
@@ -149,8 +187,7 @@ class Pipeline:
                 for source in inputs:
                     with self._feeding:
                         self._submit(job, source)
-                        is_early = is_listed and job.submitted < _HEAD_START and isinstance(source, str | os.PathLike)
-                        if not is_early and not quick.pipeline_wait_for_room(self._handle, 0):
+                        if not quick.pipeline_wait_for_room(self._handle, 0):
                             api.pipeline_wait_for_room(self._handle, -1)
                     if self._stopped:
                         break
@@ -161,20 +198,12 @@ class Pipeline:
                 api.pipeline_flush(self._handle)
 
         given = 0
-        try:
-            _streaming.add(self)
-            threading.Thread(target=feed, name="cinfer stream", daemon=True).start()
-            while not self._stopped and (not endings or given < job.submitted):
-                self._take(lambda: True)
-                while job.results:
-                    given += 1
-                    yield job.results.popleft()
-        except BaseException:
-            self.stop()
-            raise
-        finally:
-            _streaming.discard(self)
-        self._take(lambda: True, 0)
+        threading.Thread(target=feed, name="cinfer stream", daemon=True).start()
+        while not self._stopped and (not endings or given < job.submitted):
+            self._take(lambda: True)
+            while job.results:
+                given += 1
+                yield job.results.popleft()
         if not self._stopped and endings[0]:
             raise endings[0]
 
