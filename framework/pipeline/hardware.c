@@ -11,6 +11,10 @@ enum { MOST_MISSES = 8, MOST_PIXELS_TO_RELIEVE = 1 << 19 };
 
 static cinfer_jpeg_decoder wish(const cinfer_pipeline *p) { return p->settings[CINFER_PIPELINE_JPEG_DECODER]; }
 
+bool ci_has_large_jpegs(const cinfer_pipeline *p) {
+    return p->jpeg_pixels > (double)p->claimed * MOST_PIXELS_TO_RELIEVE;
+}
+
 /* ---------------------------------------------------------------- opening */
 
 static void end_opening(cinfer_pipeline *p, ci_hardware *hardware) {
@@ -23,7 +27,7 @@ static void end_opening(cinfer_pipeline *p, ci_hardware *hardware) {
 static void *opener(void *argument) {
     const ci_worker *worker = argument;
     ci_jpeg_engines *engines;
-    ci_jpeg_engines_open(&worker->hardware->device, CI_LANES_PER_GPU, &engines);
+    ci_jpeg_engines_open(&worker->hardware->device, CI_LANES_PER_GPU, worker->hardware->ready_seats, &engines);
     pthread_mutex_lock(&worker->pipeline->lock);
     worker->hardware->engines = engines;
     end_opening(worker->pipeline, worker->hardware);
@@ -36,6 +40,7 @@ void ci_open_hardware(cinfer_pipeline *p) {
     for (ci_hardware *hardware = p->hardware; hardware && wanted && !p->stopping; hardware = hardware->next)
         if (hardware->state == CI_UNOPENED) {
             hardware->state = CI_OPENING;
+            hardware->ready_seats = ci_has_large_jpegs(p) ? CI_FEW_LANES : CI_LANES_PER_GPU;
             if (ci_pipeline_start(p, opener, (ci_worker){.hardware = hardware}) != CINFER_OK)
                 end_opening(p, hardware);
         }
@@ -77,7 +82,7 @@ bool ci_defer_jpeg(void *user, int64_t pixels) {
     const double mean_pixels = p->jpeg_pixels / (double)p->claimed;
     p->is_long |= mean_pixels * (double)p->submitted >= LONG_JOB_PIXELS;
     ci_open_hardware(p);
-    if (wish(p) == CINFER_JPEG_AUTO && mean_pixels > MOST_PIXELS_TO_RELIEVE)
+    if (wish(p) == CINFER_JPEG_AUTO && ci_has_large_jpegs(p))
         wait_for_opening(p, item);
     const bool is_free_to = wish(p) == CINFER_JPEG_AUTO && all_hardware_works(p);
     item->relieves_gpu = is_free_to && may_relieve(p, item, pixels);

@@ -137,14 +137,14 @@ static int take_front(cinfer_pipeline *p, ci_item **items, int most) {
 
 /* ---------------------------------------------------------------- the threads */
 
-/* Two are enough to keep a GPU busy with a large net, whose copies could fill its memory. */
+/* A few lanes keep a GPU busy with a large net, or its engines with large files. More would only cost memory. */
 static void limit_helpers(cinfer_pipeline *p, ci_worker *lane, int size) {
-    enum { FEW = 2 };
     const cinfer_net *net = lane->net;
     const double full_bytes = (double)(net->arena.bytes + net->staging.bytes) * p->batch_size / size;
-    if (lane->helpers > FEW && CI_LANES_PER_GPU * full_bytes > (double)net->context.device.memory_bytes / 4) {
-        p->lanes -= lane->helpers - FEW;
-        lane->helpers = FEW;
+    const bool is_large_net = CI_LANES_PER_GPU * full_bytes > (double)net->context.device.memory_bytes / 4;
+    if (lane->helpers >= CI_FEW_LANES && (is_large_net || ci_has_large_jpegs(p))) {
+        p->lanes -= lane->helpers - (CI_FEW_LANES - 1);
+        lane->helpers = CI_FEW_LANES - 1;
     }
 }
 

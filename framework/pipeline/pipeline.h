@@ -10,8 +10,8 @@
 
 #define CI_NEVER INT64_MAX
 
-/* With JPEGs, a lane spends several times as long on decoding and staging as its batch does in the net. */
-enum { CI_LANES_PER_GPU = 5 };
+/* With small JPEGs, a lane spends several times as long on decoding and staging as its batch does in the net. */
+enum { CI_LANES_PER_GPU = 5, CI_FEW_LANES = 3 };
 
 /* All that is kept for an input that waits its turn. */
 typedef struct ci_submission {
@@ -71,6 +71,7 @@ typedef struct ci_hardware {
     enum { CI_UNOPENED, CI_OPENING, CI_OPEN, CI_UNUSABLE } state;
     struct ci_jpeg_engines *engines;
     char problem[256]; /* why it is unusable */
+    int ready_seats;   /* those that are opened with it */
     int misses;        /* batches in a row that were mostly left to libjpeg */
 } ci_hardware;
 
@@ -138,6 +139,7 @@ void ci_fit_window(cinfer_pipeline *p, int batch_size);
 
 /* Begins to open the hardware, if the setting and the job call for it. */
 void ci_open_hardware(cinfer_pipeline *p);
+bool ci_has_large_jpegs(const cinfer_pipeline *p);
 
 /* ---------------------------------------------------------------- without it */
 

@@ -64,17 +64,17 @@ static cinfer_status open_decoder(const ci_jpeg_engines *engines, decoder *d) {
                           CI_NVJPEG_CSS_444, CI_NVJPEG_OUTPUT_YUV);
 }
 
-static cinfer_status open_all(ci_jpeg_engines *engines) {
+static cinfer_status open_all(ci_jpeg_engines *engines, int ready) {
     int previous;
     CI_TRY(ci_gpu_enter(&engines->device, &previous));
     cinfer_status status = ci_nvjpeg_open(&engines->handle);
-    for (int seat = 0; status == CINFER_OK && seat < engines->seats; seat++)
+    for (int seat = 0; status == CINFER_OK && seat < ready; seat++)
         status = open_decoder(engines, &engines->decoders[seat]);
     ci_gpu_leave(previous);
     return status;
 }
 
-cinfer_status ci_jpeg_engines_open(const ci_device *device, int seats, ci_jpeg_engines **engines) {
+cinfer_status ci_jpeg_engines_open(const ci_device *device, int seats, int ready, ci_jpeg_engines **engines) {
     *engines = NULL;
     if (device->index < 0)
         return ci_fail(CINFER_ERROR_UNSUPPORTED, "the net is on the CPU");
@@ -85,7 +85,7 @@ cinfer_status ci_jpeg_engines_open(const ci_device *device, int seats, ci_jpeg_e
         return ci_no_memory();
     made->device = *device;
     made->seats = seats;
-    const cinfer_status status = open_all(made);
+    const cinfer_status status = open_all(made, ready);
     if (status == CINFER_OK)
         *engines = made;
     else
@@ -104,6 +104,7 @@ static void close_decoder(decoder *d) {
     ci_gpu_free_pinned(d->pinned.data);
     ci_buffer_free(&d->context.device, &d->memory);
     ci_gpu_stream_free(d->context.stream);
+    memset(d, 0, sizeof *d);
 }
 
 void ci_jpeg_engines_free(ci_jpeg_engines *engines) {
@@ -214,7 +215,9 @@ void ci_jpeg_engines_decode(ci_jpeg_engines *engines, int seat, cinfer_image *co
     int previous, accepted = 0;
     if (ci_gpu_enter(&engines->device, &previous) != CINFER_OK)
         return;
-    for (int i = 0; i < count; i++)
+    if (!d->context.stream && open_decoder(engines, d) != CINFER_OK)
+        close_decoder(d);
+    for (int i = 0; d->context.stream && i < count; i++)
         if (accepts(engines->handle, d, images[i]->jpeg.file))
             d->images[accepted++] = images[i];
     if (accepted && decode(engines->handle, d, accepted) != CINFER_OK)
@@ -227,7 +230,7 @@ void ci_jpeg_engines_decode(ci_jpeg_engines *engines, int seat, cinfer_image *co
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
-cinfer_status ci_jpeg_engines_open(const ci_device *device, int seats, ci_jpeg_engines **engines) {
+cinfer_status ci_jpeg_engines_open(const ci_device *device, int seats, int ready, ci_jpeg_engines **engines) {
     *engines = NULL;
     return ci_fail(CINFER_ERROR_UNSUPPORTED, "the net is on the CPU");
 }

@@ -11,8 +11,9 @@ enum { CI_MOST_JPEGS = 1024 }; /* in one call */
 
 typedef struct ci_jpeg_engines ci_jpeg_engines;
 
-/* As many threads as it has seats can decode at once. Opening is slow. */
-cinfer_status ci_jpeg_engines_open(const ci_device *device, int seats, ci_jpeg_engines **engines);
+/* As many threads as it has seats can decode at once. Opening is slow, and so is each seat: the first `ready` open
+ * now, and the others when they are first used. */
+cinfer_status ci_jpeg_engines_open(const ci_device *device, int seats, int ready, ci_jpeg_engines **engines);
 void ci_jpeg_engines_free(ci_jpeg_engines *engines);
 
 /* Gives each deferred image a frame, which lasts until the seat's next call, and a stream that is writing it. One that
