@@ -267,7 +267,8 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
                 for (int i = 0, m = tile; i < TOGETHER; i++, m++) {
                     p.mask.add(scores[i], mask, t, first_query + 16 * m, first_key);
                     hide_keys(scores[i], t, first_query + 16 * m, first_key, p.mask.form == MaskForm::PACKED);
-                    softmax[m].template weigh<T>(scores[i], t.scale, weights[m], sums[m]);
+                    softmax[m].rise(scores[i], t.scale, sums[m]);
+                    softmax[m].template weigh<T>(scores[i], t.scale, weights[m], softmax[m].partial);
                 }
             }
 #pragma unroll

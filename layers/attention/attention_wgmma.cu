@@ -24,7 +24,9 @@ constexpr struct Form {
 
     __host__ __device__ constexpr int panels() const { return (size + PANEL - 1) / PANEL; }
     // As many as have registers.
-    __host__ __device__ constexpr int most_groups() const { return size + chunk > 128 ? 3 : MAX_GROUPS; }
+    __host__ __device__ constexpr int most_groups() const { return size + chunk > 144 ? 3 : MAX_GROUPS; }
+    // Do one chunk's weights and the next one's scores fit in the registers together?
+    __host__ __device__ constexpr bool overlaps() const { return chunk == 64 && size != 80; }
     __host__ __device__ constexpr int chunk_bytes() const { return chunk * ROW_BYTES; } // in one panel
     __host__ __device__ constexpr int stage_bytes() const { return 2 * panels() * chunk_bytes(); }
     __host__ __device__ constexpr int bytes_before_stages(int groups) const {
@@ -48,6 +50,8 @@ struct Params {
 };
 
 #if CI_HOPPER
+constexpr float MOST_WEIGHT = 0x1p15f;
+
 // A head's short items are spread evenly among its others.
 struct Item {
     int batch, head, first_query, tiles;
@@ -163,6 +167,7 @@ CI_DEVICE void stand_aside(Ring &ring, const Ring &buffers, PingPong &turns, int
 template <class T, int I, bool MASKED>
 CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
     constexpr int SIZE = FORMS[I].size, KEYS = FORMS[I].chunk, NEXT_PANEL = FORMS[I].chunk_bytes() / 16;
+    constexpr bool OVERLAPS = FORMS[I].overlaps();
     constexpr int FIRST = PANEL / 2, SECOND = (SIZE - PANEL) / 2; // a thread's sums in each panel
     Ring ring(shared_as<Barriers>().stages, p.stages), buffers(shared_as<Barriers>().queries, 2);
     const auto previous = [&] { return (ring.index ? ring.index : ring.size) - 1; };
@@ -188,29 +193,42 @@ CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
         const auto take = [&]<int N>(Keys<N>) {
             const uint64_t keys = swizzled_operand(shared.keys(ring.index, 0)),
                            values = keys + Shared<I>::PANELS * NEXT_PANEL;
-            float scores[N / 2];
             uint32_t weights[N / 16][4];
             ring.await();
-            if (KEYS > 64) // the last chunk's weights must make room for these scores
+            if (!OVERLAPS)
                 wgmma_wait<0>();
-            wgmma_fence();
+            // Weights may well exceed 1, and rising is a third of the softmax's work. So without a mask only a first
+            // chunk rises, and one that is done again because its weights came near fp16's limit.
+            float added[2];
+#pragma unroll 1
+            for (bool rises = first_key == 0;; rises = true) {
+                float scores[N / 2];
+                wgmma_fence();
 #pragma unroll
-            for (int k = 0; k < SIZE / 16; k++)
-                wgmma<T>(scores, queries + k / 4 * shared.groups * (TILE_BYTES / 16) + k % 4 * 2,
-                         keys + k / 4 * NEXT_PANEL + k % 4 * 2, k);
-            wgmma_commit();
-            if (first_key > 0)
-                turns.pass();
-            wgmma_wait<0>(); // also for the last chunk's values
-            pin_all(scores), pin_all(sums);
-            if (first_key > 0)
-                ring.release(previous());
-            if (MASKED && p.mask.form == MaskForm::TERMS)
-                p.terms.add<T>(scores, terms, p.mask.unscale, first_key);
-            else if (MASKED)
-                p.mask.add(scores, mask, p.task, first_query, first_key);
-            hide_keys(scores, p.task, first_query, first_key, MASKED && p.mask.form == MaskForm::PACKED);
-            softmax.weigh<T>(scores, p.task.scale, weights[0], sums);
+                for (int k = 0; k < SIZE / 16; k++)
+                    wgmma<T>(scores, queries + k / 4 * shared.groups * (TILE_BYTES / 16) + k % 4 * 2,
+                             keys + k / 4 * NEXT_PANEL + k % 4 * 2, k);
+                wgmma_commit();
+                if (!rises)
+                    turns.pass();
+                wgmma_wait<0>(); // also for the last chunk's values
+                pin_all(scores), pin_all(sums);
+                if (!rises)
+                    ring.release(previous());
+                if (MASKED && p.mask.form == MaskForm::TERMS)
+                    p.terms.add<T>(scores, terms, p.mask.unscale, first_key);
+                else if (MASKED)
+                    p.mask.add(scores, mask, p.task, first_query, first_key);
+                hide_keys(scores, p.task, first_query, first_key, MASKED && p.mask.form == MaskForm::PACKED);
+                if (MASKED || rises)
+                    softmax.rise(scores, p.task.scale, sums);
+                added[0] = added[1] = -0.f;
+                softmax.weigh<T>(scores, p.task.scale, weights[0], added);
+                pin_all(weights);
+                if (MASKED || rises || all_threads(1 + warp / 4, 128, added[0] + added[1] < MOST_WEIGHT))
+                    break;
+            }
+            softmax.partial[0] += added[0], softmax.partial[1] += added[1];
             pin_all(weights), pin_all(sums);
             turns.take();
             wgmma_fence();
@@ -301,9 +319,11 @@ int bytes_beside_stages(const Params &p) {
 void offer_groups(ci_step *step, Params &p, const ci_attention_task &t) {
     // Microseconds on an H100: to start; and for 64 keys, in waits, and in each warpgroup's work.
     constexpr double START = 1.5, WAITS = 0.35, WORK = 0.2;
-    constexpr double IN_TURN[] = {1, 1, 0.98, 0.98, 1.03},
-                     LONG_CHUNKS_IN_TURN = 0.92; // factors; the first by warpgroups
-    constexpr double MASKS[] = {1, 2, 1.3, 1.8}; // factors, by form
+    // Factors for taking turns: by warpgroups; and for long chunks, where an item then starts so many chunks later.
+    constexpr double IN_TURN[] = {1, 1, 0.98, 0.98, 1.03}, LONG_IN_TURN = 0.88, LONG_TURNS_START = 0.8;
+    // Factors for a mask, by its form; and for long chunks without one. In a single round these would only crowd out
+    // the neighbouring kernels.
+    constexpr double MASKS[] = {1, 2, 1.3, 1.8}, LONG_UNMASKED = 0.88;
     const ci_device &device = step->context->device;
     const Form &form = FORMS[p.form];
     for (p.groups = 1;
@@ -315,9 +335,11 @@ void offer_groups(ci_step *step, Params &p, const ci_attention_task &t) {
         const int64_t rounds = ci_ceil_div(t.batch * t.heads * blocks, device.multiprocessors);
         const double busy_groups = (double)ci_ceil_div(rounds * count_tiles(t), blocks) / rounds;
         const double chunks = (double)ci_ceil_div(t.keys, 32) / 2 + form.chunk / 128.0; // with the start of an item
-        const double chunk = (WAITS + WORK * busy_groups) * MASKS[(int)p.mask.form] * form.size / PANEL;
+        const double kind = form.chunk > 64 && !t.masked && rounds > 1 ? LONG_UNMASKED : MASKS[(int)p.mask.form];
+        const double chunk = (WAITS + WORK * busy_groups) * kind * form.size / PANEL;
         for (bool in_turn : {false, true}) {
-            const double factor = !in_turn ? 1 : IN_TURN[p.groups] * (form.chunk > 64 ? LONG_CHUNKS_IN_TURN : 1);
+            const double factor =
+                !in_turn ? 1 : IN_TURN[p.groups] * (form.chunk > 64 ? LONG_IN_TURN + LONG_TURNS_START / chunks : 1);
             if (p.in_turn = in_turn; p.groups > in_turn)
                 ci_offer_variant(step, fmax(START + rounds * chunks * chunk * factor, ci_roofline(step, 0.85, 0.6)),
                                  "warpgroups %d keys %d%s", p.groups, form.chunk, in_turn ? " in turn" : "");

@@ -29,20 +29,20 @@ static inline bool has_aligned_rows(const ci_node *node, int bytes) {
 }
 
 struct RunningSoftmax {
-    float largest[2] = {-FLT_MAX, -FLT_MAX}; // scaled, as powers of 2
+    static constexpr float LOG2_E = 1.44269504f;
+    float largest[2] = {-FLT_MAX, -FLT_MAX}; // of the scores that `rise` has seen: scaled, as powers of 2
     float partial[2] = {};                   // this lane's share of each row's total
 
-    // Turns scores into weights, in their order, and fades `sums` to the new largest score.
-    template <class T, int N, int M>
-    __device__ __forceinline__ void weigh(const float (&scores)[N], float scale, uint32_t *weights, float (&sums)[M]) {
-        scale *= 1.44269504f;
+    // Fades `sums` and the totals to the new largest score.
+    template <int N, int M>
+    __device__ __forceinline__ void rise(const float (&scores)[N], float scale, float (&sums)[M]) {
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             float even = scores[2 * h], odd = scores[2 * h + 1];
 #pragma unroll
             for (int i = 4 + 2 * h; i < N; i += 4)
                 even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-            float most = fmaxf(fmaxf(even, odd) * scale, largest[h]);
+            float most = fmaxf(fmaxf(even, odd) * (scale * LOG2_E), largest[h]);
             most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
             most = fmaxf(most, __shfl_xor_sync(~0u, most, 2));
             const float fade = fast_exp2(largest[h] - most);
@@ -52,11 +52,17 @@ struct RunningSoftmax {
             for (int i = 2 * h; i < M; i += 4)
                 sums[i] *= fade, sums[i + 1] *= fade;
         }
+    }
+
+    // Turns scores into weights, in their order, and adds those to `totals`. The largest score has weight 1.
+    template <class T, int N>
+    __device__ __forceinline__ void weigh(const float (&scores)[N], float scale, uint32_t *weights,
+                                          float (&totals)[2]) const {
 #pragma unroll
         for (int i = 0; i < N / 2; i++) {
-            const float low = fast_exp2(fmaf(scores[2 * i], scale, -largest[i % 2]));
-            const float high = fast_exp2(fmaf(scores[2 * i + 1], scale, -largest[i % 2]));
-            partial[i % 2] += low + high;
+            const float low = fast_exp2(fmaf(scores[2 * i], scale * LOG2_E, -largest[i % 2]));
+            const float high = fast_exp2(fmaf(scores[2 * i + 1], scale * LOG2_E, -largest[i % 2]));
+            totals[i % 2] += low + high;
             pack_words<T, 2>(weights + i * sizeof(T) / 2, [&](int second) { return second ? high : low; });
         }
     }

@@ -333,10 +333,10 @@ void wait_for_inputs() { waited_for_inputs = true; }
 
 int __syncthreads_count(int predicate, Site site) { return pass_gate(0, self->block->alive, !!predicate, site); }
 
-void sync_threads(int number, int count, Site site) {
+bool all_threads(int number, int count, bool holds, Site site) {
     self->site = site;
     REQUIRE(number >= 0 && number < 16 && count > 0 && count % 32 == 0, "barrier %d for %d threads", number, count);
-    pass_gate(number, count, 0, site);
+    return !pass_gate(number, count, !holds, site);
 }
 
 void cluster_arrive(Site site) {

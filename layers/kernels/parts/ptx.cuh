@@ -27,6 +27,14 @@ CI_DEVICE void pin(T *&global) {
 
 // A barrier for `threads` of the block's threads. Number 0 is __syncthreads.
 CI_DEVICE void sync_threads(int number, int threads) { CI_PTX("bar.sync %0, %1;" ::"r"(number), "r"(threads)); }
+// The same barrier, which also tells whether `holds` is true for all of them.
+CI_DEVICE bool all_threads(int number, int threads, bool holds) {
+    uint32_t all;
+    CI_PTX("{.reg .pred p; setp.ne.b32 p, %3, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+           : "=r"(all)
+           : "r"(number), "r"(threads), "r"((int)holds));
+    return __all_sync(~0u, all); // shows the compiler that a branch on it keeps the warp together
+}
 
 CI_DEVICE void prefetch_line(const void *global) { CI_PTX("prefetch.global.L2 [%0];" ::"l"(global)); }
 

@@ -27,7 +27,8 @@ T &at_address(uint32_t address) {
 template <class T>
 void pin(T &) {}
 
-void sync_threads(int number, int threads, Site site = {});
+bool all_threads(int number, int threads, bool holds, Site site = {});
+inline void sync_threads(int number, int threads, Site site = {}) { all_threads(number, threads, true, site); }
 
 inline void prefetch_line(const void *) {}
 
