@@ -51,6 +51,10 @@ typedef struct {
     int *overflow;   /* host memory that kernels can write: set to 1 on storing a non-finite value in a port */
     ci_fault *fault; /* likewise, on either device */
     bool tune;
+    struct {
+        int64_t blocks;
+        int shared_bytes;
+    } latest_kernel; /* the one that was launched last, which the next may run beside */
     /* State that a part of the library makes on first use and keeps for the net's life. */
     struct {
         void *state;

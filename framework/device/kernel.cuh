@@ -8,9 +8,30 @@
 #include <initializer_list>
 #include <string.h>
 
+static inline int64_t working_blocks(const ci_launch_shape &shape) {
+    return (int64_t)shape.grid.x * shape.grid.y * shape.grid.z - shape.spacers;
+}
+
 template <class Params>
 static cinfer_status launch(ci_step *step, void (*kernel)(Params), ci_launch_shape shape, const Params &params) {
+    step->context->latest_kernel = {working_blocks(shape), shape.shared_bytes};
     return ci_launch(step, (const void *)kernel, shape, &params);
+}
+
+// Blocks that start while the kernel ahead still runs go where there is most room. So a multiprocessor which that
+// kernel left bare gets two of them, and they finish last. Spacers prevent this: they come first in a grid, take the
+// places of the missing blocks, and end with the kernel ahead. `resident` blocks of this kernel fit on a bare
+// multiprocessor.
+static inline int count_spacers(const ci_step *step, const ci_launch_shape &shape, int resident) {
+    constexpr int RESERVED = 1024; // bytes of shared memory for each block
+    const ci_device &device = step->context->device;
+    const auto &ahead = step->context->latest_kernel;
+    const int64_t bare = device.multiprocessors - ahead.blocks, blocks = working_blocks(shape);
+    const int beside =
+        (device.multiprocessor_shared_bytes - ahead.shared_bytes - RESERVED) / (shape.shared_bytes + RESERVED);
+    const bool crowds =
+        beside > 0 && beside < resident && bare > 0 && blocks > bare && blocks <= device.multiprocessors;
+    return crowds ? (int)bare : 0;
 }
 
 // A grid for a loop over `items` that strides by the grid's size.

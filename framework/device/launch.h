@@ -12,6 +12,7 @@ typedef struct {
     int threads;
     int shared_bytes; /* dynamic; up to the device's limit */
     int cluster;      /* blocks along x, or 0 */
+    int spacers;      /* those of the grid's blocks that end with the kernel ahead: see count_spacers in kernel.cuh */
 } ci_launch_shape;
 
 /* From sm_90 on, the kernel may start before the one ahead of it ends: see wait_for_inputs in dependent.cuh. */

@@ -45,6 +45,10 @@ struct Ring {
         if (++index == size)
             index = 0, phase ^= 1;
     }
+    __device__ void skip_few(int stages) { // at most the ring's size
+        if ((index += stages) >= size)
+            index -= size, phase ^= 1;
+    }
     __device__ void skip(uint32_t stages) {
         const uint32_t position = index + stages;
         index = position % size, phase ^= position / size % 2;
@@ -55,6 +59,12 @@ struct Ring {
         barrier_wait(empty(index), phase ^ 1);
         barrier_expect(full(index), bytes);
         return full(index);
+    }
+
+    // It waits until all stages are free.
+    __device__ void drain() {
+        for (int i = 0; i < size; i++, next())
+            barrier_wait(empty(index), phase ^ 1);
     }
 
     // A reading warp waits for the stage, and later releases it.

@@ -24,11 +24,16 @@ bool suits(const ci_product &p) {
 }
 
 cinfer_status make_source(Source &s, const ci_product &p, const void *data, int rows) {
-    s = {{},           (int)ci_ceil_div(p.in_channels, step_channels(p)),
-         p.kernel_w,   p.stride_h,
-         p.stride_w,   p.pad_top,
-         p.pad_left,   p.dilation_h,
-         p.dilation_w, ci_product_is_pointwise(&p)};
+    s = {{},
+         Divisor::of(ci_ceil_div(p.in_channels, step_channels(p))),
+         Divisor::of(p.kernel_w),
+         p.stride_h,
+         p.stride_w,
+         p.pad_top,
+         p.pad_left,
+         p.dilation_h,
+         p.dilation_w,
+         ci_product_is_pointwise(&p)};
     const ci_precision precision = ci_arithmetic_of(p.head);
     if (s.pointwise)
         return map_pixels(&s.map, data, precision, p.input.pitch, ci_product_pixels(&p), p.in_channels, rows,

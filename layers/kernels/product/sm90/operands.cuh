@@ -29,7 +29,7 @@ struct Sum {
 
 struct Source {
     CUtensorMap map;
-    int chunks, kernel_w; // `chunks` is the steps in a tap
+    Divisor chunks, kernel_w; // `chunks` is the steps in a tap
     int stride_h, stride_w, pad_top, pad_left, dilation_h, dilation_w;
     bool pointwise; // the map is then a plain matrix
 };
@@ -57,7 +57,8 @@ struct Operands {
             return make_int2(0, steps);
         const Source &s = sources[0];
         const int above = max(s.pad_top - bottom * s.stride_h, 0), below = max(in_h + s.pad_top - top * s.stride_h, 1);
-        const int end = min((int)dilation_h.quotient(below - 1) + 1, kernel_h), row_steps = s.kernel_w * s.chunks;
+        const int end = min((int)dilation_h.quotient(below - 1) + 1, kernel_h),
+                  row_steps = s.kernel_w.value * s.chunks.value;
         return make_int2(min((int)dilation_h.quotient(above + s.dilation_h - 1), end - 1) * row_steps, end * row_steps);
     }
 
@@ -80,20 +81,23 @@ cinfer_status map_pixels(CUtensorMap *map, const void *data, ci_precision precis
 template <class T>
 struct Cursor {
     int pixel, n, y, x; // the tile's first
-    int step, chunk = 0, tap_x = 0, tap_y = 0;
+    int step = 0;
+    uint32_t chunk = 0, tap_x = 0, tap_y = 0;
 
-    __device__ Cursor(const Operands &o, int first_pixel, int first_step = 0) : pixel(first_pixel), step(first_step) {
+    __device__ Cursor(const Operands &o, int first_pixel, int first_step = 0) : pixel(first_pixel) {
         uint32_t rest = pixel;
         x = o.out_w.take_remainder(rest);
         y = o.out_h.take_remainder(rest);
         n = rest;
-        if (step) {
-            const Source &s = o.sources[step >= o.main_steps];
-            const int within = step >= o.main_steps ? step - o.main_steps : step;
-            chunk = within % s.chunks;
-            tap_x = within / s.chunks % s.kernel_w;
-            tap_y = within / s.chunks / s.kernel_w;
-        }
+        if (first_step)
+            seek(o, first_step);
+    }
+
+    __device__ void seek(const Operands &o, int to) {
+        const Source &s = o.sources[to >= o.main_steps];
+        step = to, tap_y = to >= o.main_steps ? to - o.main_steps : to;
+        chunk = s.chunks.take_remainder(tap_y);
+        tap_x = s.kernel_w.take_remainder(tap_y);
     }
 
     // Requests this step's pixels, and moves on.
@@ -112,10 +116,10 @@ struct Cursor {
         else
             load_im2col(to, s.map, barrier, Element<T>::STEP_CHANNELS * chunk, x * s.stride_w - s.pad_left,
                         y * s.stride_h - s.pad_top, n, tap_x * s.dilation_w, tap_y * s.dilation_h);
-        if (++chunk < s.chunks)
+        if (++chunk < s.chunks.value)
             return;
         chunk = 0;
-        if (++tap_x == s.kernel_w)
+        if (++tap_x == s.kernel_w.value)
             tap_x = 0, tap_y++;
     }
 };

@@ -11,6 +11,7 @@ struct Params {
     MappedOutput output;
     Schedule schedule;
     Divisor columns; // of tiles; they vary fastest, so that tiles which read the same pixels run together
+    bool paired;     // the two blocks of a cluster have the same pixels, and each loads half of them for both
     int stages, slots;
     int first_half_empty; // a tap's last step, if its second half lies past the channels; or -1
     const float *spreads; // or null
@@ -48,7 +49,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
     Ring ring(barriers.stages, p.stages);
 
     Slots::init(barriers.slots);
-    Ring::init(barriers.stages, 4);
+    Ring::init(barriers.stages, p.paired ? 8 : 4);
     if (threadIdx.x < 2)
         barrier_init(may_start(lane), 4);
     if (threadIdx.x == 32) {
@@ -57,6 +58,8 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
     }
     barrier_init_fence();
     __syncthreads();
+    if (p.paired)
+        cluster_arrive_relaxed(), cluster_wait();
     wait_for_inputs();
     if (p.schedule.early)
         release_next_kernel();
@@ -71,10 +74,16 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                     const uint32_t stage = stages + ring.index * STAGE_BYTES;
                     const char *weights = p.operands.weights_at(cursor.step, at.x);
                     const uint32_t full = ring.acquire(STAGE_BYTES);
-                    cursor.load(p.operands, stage, full);
+                    if (const int first = blockIdx.x % 2 * BM / 2; p.paired)
+                        load_box_for_two(stage + first * ROW_BYTES, p.operands.sources[0].map, full,
+                                         Element<T>::STEP_CHANNELS * cursor.step++, at.y + first);
+                    else
+                        cursor.load(p.operands, stage, full);
                     load_bytes(stage + BM * ROW_BYTES, weights, BN * ROW_BYTES, full);
                 }
             }
+            if (p.paired) // this block must outlive the other's releases
+                ring.drain();
         } else if ((warp == 1 || warp == 2) && elected()) {
             // Store: one consumer's slots.
             slots.serve((p.schedule.tiles - first_turn + turn_step - 1) / turn_step * MI * NI, [&](int i) {
@@ -85,6 +94,11 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
         }
     } else {
         grow_registers<232>();
+        const auto release = [&](int stage) {
+            ring.release(stage);
+            if (p.paired && lane == 0)
+                arrive_in_block(in_block(ring.empty(stage), 1 - blockIdx.x % 2));
+        };
         typename Element<T>::Sum sums[MI][BN / 2];
         clear_sums(sums);
         for (int turn = first_turn, done = 0; turn < p.schedule.tiles; turn += turn_step, done++) {
@@ -123,12 +137,12 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                     wgmma_commit();
                 };
                 if (step == half_empty && step < p.operands.main_steps)
-                    multiply_parts(2), half_empty += p.operands.sources[0].chunks;
+                    multiply_parts(2), half_empty += p.operands.sources[0].chunks.value;
                 else
                     multiply_parts(4);
                 wgmma_wait<1>();
                 if (step > 0)
-                    ring.release(previous);
+                    release(previous);
                 previous = ring.index;
             }
             if (lane == 0)
@@ -137,7 +151,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
             Constants<T> constants;
             constants.load(p.output, channel);
             wgmma_wait<0>();
-            ring.release(previous);
+            release(previous);
 
             // Finish.
             pin_all(sums);
@@ -186,6 +200,15 @@ double unshared_loads(const ci_step *step, const ci_product &p, const Tile &tile
                : 0;
 }
 
+// Pairs spare L2 and so save power, which is what limits a long product. A short one loses by their keeping in step.
+bool is_worth_pairing(const ci_step *step, const Sum &sum, const Tile &tile) {
+    constexpr int LEAST_STEPS = 12, LEAST_ROUNDS = 3;
+    const ci_device &device = step->context->device;
+    return ci_min(device.most_cluster, device.multiprocessors) >= 2 && ci_product_is_pointwise(&sum.main) &&
+           !sum.shortcut.head && ci_ceil_div(sum.main.out_channels, tile.n) % 2 == 0 && sum.steps() >= LEAST_STEPS &&
+           tile_count(sum.main, tile) >= LEAST_ROUNDS * device.multiprocessors;
+}
+
 void offer_tiles(ci_step *step, State &s) {
     const ci_device &device = step->context->device;
     const ci_product &c = s.sum.main;
@@ -196,6 +219,7 @@ void offer_tiles(ci_step *step, State &s) {
             tiles < device.multiprocessors / 4 || tiles > CI_MAX_PIXELS / 8 ||
             3 * columns > 4 * ci_round_up(c.out_channels, 64))
             continue;
+        s.params.paired = is_worth_pairing(step, s.sum, tile);
         // Short sums want their memory for slots, long ones for stages.
         for (int slots : {s.sum.steps() > 8 ? 1 : 6, 2, 4}) {
             const int room = device.shared_bytes - BARRIER_BYTES - 2 * slots * SLOT_BYTES;
@@ -208,7 +232,8 @@ void offer_tiles(ci_step *step, State &s) {
             work[CI_WORK_LOADS] *= s.params.prologue.exists() ? 1.3 : 1;
             work[CI_WORK_OWN] = slots, work[CI_WORK_OTHER_TIME] = s.sum.patches.cost(step) + spread_cost(step, c);
             if (s.params.stages >= 2)
-                ci_offer_variant(step, ci_estimate(&ci_throughput_cost, work), "%dx%d slots %d", tile.m, tile.n, slots);
+                ci_offer_variant(step, ci_estimate(&ci_throughput_cost, work), "%dx%d slots %d%s", tile.m, tile.n,
+                                 slots, s.params.paired ? " paired" : "");
         }
     }
 }
@@ -235,13 +260,14 @@ cinfer_status prepare(ci_step *step) {
     const int64_t tap_bytes = s.sum.main.in_channels * ci_dtype_size(ci_product_weight_type(&s.sum.main));
     s.params.first_half_empty = (tap_bytes - 1) % ROW_BYTES < ROW_BYTES / 2 ? (int)(tap_bytes / ROW_BYTES) : -1;
     CI_TRY(s.params.prologue.prepare(step));
-    return s.params.output.prepare(step, s.sum, s.params.operands, tile.m);
+    return s.params.output.prepare(step, s.sum, s.params.operands, s.params.paired ? tile.m / 2 : tile.m);
 }
 
 cinfer_status run(ci_step *step) {
     const State &s = *(State *)step->state;
-    const ci_launch_shape shape = {s.params.schedule.persistent_grid(step), PERSISTENT_THREADS,
-                                   step->context->device.shared_bytes};
+    const int blocks = s.params.schedule.persistent_grid(step).x, cluster = s.params.paired ? 2 : 1;
+    const ci_launch_shape shape = {blocks - blocks % cluster, PERSISTENT_THREADS, step->context->device.shared_bytes,
+                                   cluster};
     CI_TRY(s.sum.patches.gather(step));
     CI_TRY(measure_spreads(step, s.sum.main));
     return with_wgmma_type(step, [&]<class T>() {

@@ -34,6 +34,7 @@ void cluster_arrive(Site site = {});
 inline void cluster_arrive_relaxed(Site site = {}) { cluster_arrive(site); }
 void cluster_wait(Site site = {});
 uint32_t in_block(uint32_t address, int rank, Site site = {});
+inline void arrive_in_block(uint32_t barrier, Site site = {}) { barrier_arrive(barrier, site); }
 void send_to_block(uint32_t to, float4 value, uint32_t barrier, Site site = {});
 
 inline void async_fence() {}
@@ -42,6 +43,10 @@ inline void prefetch_box(const CUtensorMap &, int, int) {}
 inline void prefetch_bytes(const void *, int) {}
 void load_bytes(uint32_t to, const void *from, int bytes, uint32_t barrier, Site site = {});
 void load_box(uint32_t to, const CUtensorMap &map, uint32_t barrier, int x, int y, Site site = {});
+inline void load_box_for_two(uint32_t to, const CUtensorMap &map, uint32_t barrier, int x, int y, Site site = {}) {
+    for (int rank = 0; rank < 2; rank++)
+        load_box(in_block(to, rank, site), map, in_block(barrier, rank, site), x, y, site);
+}
 void load_box(uint32_t to, const CUtensorMap &map, uint32_t barrier, int c, int x, int y, int n, Site site = {});
 void load_im2col(uint32_t to, const CUtensorMap &map, uint32_t barrier, int c, int x, int y, int n, uint16_t dx,
                  uint16_t dy, Site site = {});

@@ -1,0 +1,335 @@
+// Hopper's kernel for small products, whose time is mostly waiting. A block takes one small tile, and the blocks of a
+// cluster split its sum. Weights and addresses are ready before the kernel ahead has ended; after it only the pixels
+// have to come.
+#pragma once
+
+#include "kernels/product/sm90/moments.cuh"
+
+namespace {
+
+constexpr int MOST_STAGES = 24, BARRIER_BYTES = 1024, MOST_SPLITS = 8;
+constexpr int UNIT_BYTES = 512; // of a split sum: four floats from each lane
+// One warp takes 0.2 microseconds to issue a step's loads, longer than most tiles take to multiply it. A ring that
+// wraps must have as many stages as loaders, or one of them could mistake a phase.
+constexpr int LOADERS = 3, LOADER_REGISTERS = 24;
+
+enum Kind { WHOLE, SPLIT, NORMED }; // the last has absorbed a layer norm, and has no registers for a residual
+
+struct Params {
+    Operands operands;
+    Output output;
+    Divisor splits, columns;
+    int spacers;              // in clusters: see count_spacers
+    int stages, inbox_units;  // the latter from each block of the cluster
+    float inverse_count, eps; // of a norm
+    bool eager;               // lets the next kernel start even before the one ahead has ended
+};
+
+// After these come the stages, each a tile's pixels and then its weights, and then the inbox for a split sum's parts.
+struct Barriers {
+    RingBarriers<MOST_STAGES> stages;
+    uint64_t inbox_full;
+};
+
+// How many blocks of a tile's kernel must fit in a multiprocessor's registers. In 8 bits it keeps scales too.
+__host__ __device__ constexpr int blocks_by_registers(int element_bytes, int m, int n) {
+    const int tile_bytes = (element_bytes == 2 ? 2 : 4) * m * n;
+    return m > 64 && tile_bytes > 16384 ? 1 : tile_bytes > 8192 ? 2 : 4;
+}
+
+#if CI_HOPPER
+// One block's work. blockIdx is (part of the sum, tile). A warpgroup takes 64 pixels, and one more loads.
+//
+// Results are dealt out in units: 8 pixels of one warp, with WIDTH adjacent channels in each lane. Unit u is number
+// u / WARPS of warp u % WARPS, and block u % splits finishes it. A warp's units go through its two halves of pixels,
+// then through a lane's eight adjacent channels, then through the groups of 32.
+template <class T, int BM, int BN, Kind KIND>
+struct Block {
+    using Result = typename Element<T>::Result;
+    using Sum = typename Element<T>::Sum;
+    static constexpr bool QUANTIZED = Element<T>::QUANTIZED;
+    static constexpr int WARPS = BM / 16, STAGE_BYTES = (BM + BN) * ROW_BYTES;
+    static constexpr int WIDTH = KIND == SPLIT ? 4 : Element<Result>::LANES, EACH = BN / 2 / WIDTH,
+                         UNITS = WARPS * EACH;
+    static constexpr int FINISHED = KIND == SPLIT ? BN / 16 : EACH; // by one warp, at most
+    static constexpr int WORDS = WIDTH * sizeof(Result) / 4;        // of a unit; half as many if the output has 8 bits
+
+    const Params &p;
+    const int warp, lane = threadIdx.x % 32, rank = blockIdx.x, splits = KIND == SPLIT ? p.splits.value : 1;
+    const int tile = blockIdx.y - p.spacers, row = p.columns.quotient(tile);
+    const int first_channel = (tile - row * p.columns.value) * BN, first_pixel = row * BM;
+    const int first_step = p.splits.quotient(rank * p.operands.steps);
+    const int steps = p.splits.quotient((rank + 1) * p.operands.steps) - first_step;
+    const int ahead = min(steps, p.stages); // steps whose weights come before the wait
+
+    __device__ Ring new_ring() const { return Ring(shared_as<Barriers>().stages, p.stages); }
+    __device__ int stage_at(int index) const { return BARRIER_BYTES + index * STAGE_BYTES; }
+    __device__ uint32_t stage(int index) const { return shared_address(shared_memory()) + stage_at(index); }
+    __device__ uint32_t inbox_full() const { return shared_address(&shared_as<Barriers>().inbox_full); }
+    __device__ int finished_unit(int i) const { return (i * WARPS + warp) * splits + rank; }
+    // Where element i of a warp's unit lies among wgmma's sums.
+    static __device__ int sum_index(int unit, int i) {
+        const int adjacent = unit / 2 * WIDTH + i;
+        return adjacent / 2 * 4 + unit % 2 * 2 + adjacent % 2;
+    }
+
+    __device__ const char *weights_at(int step) const {
+        return p.operands.weights_at(first_step + step, first_channel);
+    }
+
+    // The first warps of the loading group take a step each in turn. Its last asks L2 for the weights that the ring has
+    // no room for.
+    __device__ __forceinline__ void fetch(int own) const {
+        Ring ring = new_ring();
+        const int first = own < LOADERS ? own : steps;
+        const auto load_weights = [&](int step, int index) {
+            load_bytes(stage(index) + BM * ROW_BYTES, weights_at(step), BN * ROW_BYTES, ring.full(index));
+        };
+
+        // Before the wait: weights.
+        if (elected()) {
+            // CUDA 12's ptxas drops a computed offset from this instruction's address, which then faults.
+            prefetch_map(p.operands.sources[CUDA_VERSION >= 13000 && first_step >= p.operands.main_steps].map);
+#pragma unroll 1
+            for (int step = first; step < ahead; step += LOADERS)
+                barrier_expect(ring.full(step), STAGE_BYTES), load_weights(step, step);
+#pragma unroll 1
+            for (int step = ahead; own == LOADERS && row == 0 && step < steps; step++)
+                prefetch_bytes(weights_at(step), BN * ROW_BYTES);
+        }
+        Cursor<T> cursor(p.operands, first_pixel, first_step + own);
+        ring.index = own;
+        wait_for_inputs();
+        release_next_kernel();
+
+        // After it: those stages' pixels, and then whole stages as they come free.
+        if (elected())
+#pragma unroll 1
+            for (int step = first; step < steps; ring.skip_few(LOADERS)) {
+                if (step >= ahead)
+                    ring.acquire(STAGE_BYTES), load_weights(step, ring.index);
+                cursor.load(p.operands, stage(ring.index), ring.full(ring.index));
+                cursor.seek(p.operands, first_step + (step += LOADERS));
+            }
+        if (KIND == SPLIT)
+            __syncwarp(), cluster_wait();
+    }
+
+    // The units that this thread will finish.
+    struct Results {
+        uint32_t offsets[FINISHED], residual_offsets[FINISHED]; // an offset of ~0 is outside the output
+        float values[FINISHED * WIDTH];                         // they start from the shift
+        float scales[QUANTIZED ? FINISHED * WIDTH : 1];
+        uint32_t residuals[FINISHED][WORDS];
+
+        __device__ __forceinline__ void add(int i, float sum) { values[i] += QUANTIZED ? sum * scales[i] : sum; }
+    };
+
+    template <class R>
+    using Piece = Vector<uint32_t, WIDTH * sizeof(R) / 4>;
+
+    __device__ __forceinline__ void locate(Results &r) const {
+#pragma unroll
+        for (int i = 0; i < FINISHED; i++) {
+            const uint32_t unit = finished_unit(i), own = KIND == SPLIT ? unit / WARPS : i, adjacent = own / 2 * WIDTH;
+            const int channel = first_channel + adjacent / 8 * 32 + lane % 4 * 8 + adjacent % 8;
+            const int pixel = first_pixel + unit % WARPS * 16 + own % 2 * 8 + lane / 4;
+            const bool exists = unit < UNITS && channel < p.output.channels && pixel < p.output.pixels;
+            r.offsets[i] = exists ? pixel * (int)p.output.pitch + channel : ~0u;
+            r.residual_offsets[i] = pixel * (int)p.output.residual_pitch + channel;
+            pin(r.offsets[i]);
+#pragma unroll
+            for (int j = 0; j < WIDTH; j++) {
+                const auto own_of = [&](const float *all) {
+                    return ((const Vector<float, 4> *)(all + (unit < UNITS ? channel : 0)))[j / 4].at[j % 4];
+                };
+                r.values[i * WIDTH + j] = own_of(p.output.shift);
+                if constexpr (QUANTIZED)
+                    r.scales[i * WIDTH + j] = own_of(p.output.scaling.scales);
+            }
+        }
+    }
+
+    template <class R>
+    __device__ __forceinline__ void load_residuals(Results &r) const {
+#pragma unroll
+        for (int i = 0; i < FINISHED; i++) {
+            const Piece<R> piece = KIND != NORMED && p.output.residual && r.offsets[i] != ~0u
+                                       ? *(const Piece<R> *)((const R *)p.output.residual + r.residual_offsets[i])
+                                       : Piece<R>{};
+#pragma unroll
+            for (int j = 0; j < WORDS; j++)
+                r.residuals[i][j] = piece.at[j % CI_COUNT(piece.at)];
+        }
+    }
+
+    // Where each of a warp's units of a split sum goes: an address in the block that finishes it, and a barrier if
+    // that is another block. Stores to those are slow.
+    struct Targets {
+        uint32_t addresses[BN / 8], barriers[BN / 8];
+    };
+
+    __device__ __forceinline__ void aim(Targets &to) const {
+#pragma unroll
+        for (int j = 0; j < BN / 8; j++) {
+            uint32_t slot = j * WARPS + warp;
+            const int owner = p.splits.take_remainder(slot);
+            const uint32_t address = stage(p.stages) + (rank * p.inbox_units + slot) * UNIT_BYTES + lane * 16;
+            to.addresses[j] = owner == rank ? address : in_block(address, owner);
+            to.barriers[j] = owner == rank ? 0 : in_block(inbox_full(), owner);
+            pin(to.addresses[j]);
+        }
+    }
+
+    // `factors` scale the lane's two rows, for a norm.
+    __device__ __forceinline__ void multiply(Sum (&sums)[BN / 2], float (&factors)[2]) const {
+        Moments moments;
+        Ring ring = new_ring();
+        clear_sums(sums);
+        for (int step = 0, previous = 0; step < steps; step++, ring.next()) {
+            ring.await();
+            multiply_step<T>(sums, stage(ring.index) + warp / 4 * 64 * ROW_BYTES, stage(ring.index) + BM * ROW_BYTES,
+                             step);
+            if constexpr (KIND == NORMED)
+                moments.add<T>(shared_memory() + stage_at(ring.index) + warp * 16 * ROW_BYTES);
+            wgmma_wait<1>();
+            if (step > 0 && steps > ahead)
+                ring.release(previous);
+            previous = ring.index;
+        }
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            factors[i] = KIND == NORMED ? moments.factor(i, p.inverse_count, p.eps) : 1;
+        wgmma_wait<0>();
+        pin_all(sums);
+    }
+
+    // A block stays until its whole inbox has come, and none reads another's memory, so no closing barrier is needed.
+    __device__ __forceinline__ void send(const Sum (&sums)[BN / 2], const Targets &to) const {
+#pragma unroll
+        for (int j = 0; j < BN / 8; j++) {
+            const float4 unit =
+                make_float4(sums[sum_index(j, 0)], sums[sum_index(j, 1)], sums[sum_index(j, 2)], sums[sum_index(j, 3)]);
+            if (to.barriers[j])
+                send_to_block(to.addresses[j], unit, to.barriers[j]);
+            else
+                at_address<float4>(to.addresses[j]) = unit;
+        }
+        __syncwarp();
+        if (lane == 0)
+            barrier_arrive(inbox_full());
+    }
+
+    __device__ __forceinline__ void receive(Results &r) const {
+        barrier_wait(inbox_full(), 0);
+        const Vector<float, 4> *inbox = (const Vector<float, 4> *)(shared_memory() + stage_at(p.stages)) + threadIdx.x;
+#pragma unroll
+        for (int i = 0; i < FINISHED; i++) {
+            if (finished_unit(i) >= UNITS)
+                break;
+#pragma unroll
+            for (int from = 0; from < MOST_SPLITS; from++) {
+                if ((from + 1) * i >= EACH) // with so many splits, a warp finishes fewer units
+                    continue;
+                const auto part = from < splits ? inbox[(from * p.inbox_units + i * WARPS) * 32] : Vector<float, 4>{};
+#pragma unroll
+                for (int j = 0; j < 4; j++)
+                    r.add(4 * i + j, part.at[j]);
+            }
+        }
+    }
+
+    __device__ __forceinline__ void store(Results &r) const {
+        uint32_t words[FINISHED * WORDS];
+        const auto give_residual = [&]<class R>(R, uint32_t *to) {
+            constexpr int N = sizeof(Piece<R>) / 4;
+#pragma unroll
+            for (int i = 0; i < FINISHED * N; i++)
+                to[i] = r.residuals[i / N][i % N];
+        };
+        const auto store_words = [&]<class R>(R) {
+#pragma unroll
+            for (int i = 0; i < FINISHED; i++) {
+                Piece<R> piece;
+                for (int j = 0; j < CI_COUNT(piece.at); j++)
+                    piece.at[j] = words[i * CI_COUNT(piece.at) + j];
+                if (r.offsets[i] != ~0u)
+                    *(Piece<R> *)((R *)p.output.data + r.offsets[i]) = piece;
+            }
+        };
+        const ci_residual_place place = KIND == NORMED ? CI_NO_RESIDUAL : p.output.residual_place;
+        if constexpr (QUANTIZED) {
+            finish_scaled<T>(
+                p.output.scaling, p.output.activation, place, r.values, words,
+                [&](auto type) { give_residual(type, words); }, store_words);
+        } else {
+            finish_sums<T>(
+                p.output.activation, place, r.values, [&](uint32_t *to) { give_residual(T(), to); }, words);
+            store_words(T());
+        }
+    }
+
+    __device__ __forceinline__ void compute() const {
+        // Before the wait.
+        Results results;
+        locate(results);
+        if (KIND == SPLIT && threadIdx.x == 0)
+            barrier_expect(inbox_full(), p.splits.quotient(UNITS - rank + splits - 1) * (splits - 1) * UNIT_BYTES);
+        if (KIND == SPLIT)
+            __syncwarp(), cluster_wait(); // every inbox now exists
+        wait_for_inputs();
+        release_next_kernel();
+
+        // While the pixels travel.
+        Targets targets;
+        if (QUANTIZED && p.output.scaling.residual != CI_F16)
+            load_residuals<q8>(results);
+        else
+            load_residuals<Result>(results);
+        if (KIND == SPLIT)
+            aim(targets);
+
+        Sum sums[BN / 2];
+        float factors[2];
+        multiply(sums, factors);
+        if constexpr (KIND == SPLIT) {
+            send(sums, targets);
+            receive(results);
+        } else {
+#pragma unroll
+            for (int i = 0; i < FINISHED * WIDTH; i++)
+                results.add(i, (float)sums[sum_index(i / WIDTH, i % WIDTH)] * factors[i / WIDTH % 2]);
+        }
+        store(results);
+    }
+};
+#endif
+
+template <class T, int BM, int BN, Kind KIND>
+__global__ __launch_bounds__(2 * BM + 128,
+                             blocks_by_registers(sizeof(T), BM, BN)) void multiply(const __grid_constant__ Params p) {
+#if CI_HOPPER
+    constexpr int GROUPS = BM / 64, AT_FIRST = 512 / blocks_by_registers(sizeof(T), BM, BN) / (GROUPS + 1) / 8 * 8;
+    if (p.eager)
+        release_next_kernel();
+    if ((int)blockIdx.y < p.spacers)
+        return wait_for_inputs();
+    const Block<T, BM, BN, KIND> block = {p, (int)__shfl_sync(~0u, threadIdx.x / 32, 0)};
+    Ring::init(shared_as<Barriers>().stages, block.WARPS);
+    if (KIND == SPLIT && threadIdx.x == 64)
+        barrier_init(block.inbox_full(), block.WARPS + 1);
+    barrier_init_fence();
+    __syncthreads();
+    if (KIND == SPLIT)
+        cluster_arrive_relaxed();
+    if (block.warp < block.WARPS) {
+        grow_registers<(AT_FIRST + (AT_FIRST - LOADER_REGISTERS) / GROUPS) / 8 * 8>();
+        block.compute();
+    } else {
+        shrink_registers<LOADER_REGISTERS>();
+        block.fetch(block.warp % 4);
+    }
+#endif
+}
+
+} // namespace
