@@ -47,6 +47,7 @@ typedef struct ci_step {
     struct ci_hold *holds;
     void *graph_node, *graph_to_update;
     bool updated;
+    bool is_estimated_best; /* while tuning: the estimates alone would have chosen it */
 } ci_step;
 
 typedef struct ci_impl {

@@ -4,6 +4,7 @@
 #include "core/constants.h"
 #include "plan/timings.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #define LONGEST_CHAIN 1500.0 /* microseconds; longer ones gain nothing */
@@ -19,6 +20,7 @@ typedef struct {
     ci_chain_timer time_chain;
     void *argument;
     uint64_t *keys; /* by offer */
+    double *alone;
     bool *tried;
     double best;
 } search;
@@ -32,13 +34,17 @@ static void set_cost(const search *s, int offer, double cost) {
         }
 }
 
+static bool are_rivals(const ci_step *a, const ci_step *b) {
+    return a->node == b->node && a->node_count == b->node_count;
+}
+
 /* The cheapest untried offer for the same nodes, the step itself included, or -1. */
 static int next_rival(const search *s, const ci_step *step) {
     ci_step *const *offers = s->plan->offers;
     int next = -1;
     for (int i = 0; i < s->plan->offer_count; i++)
-        if (!s->tried[i] && offers[i]->node == step->node && offers[i]->node_count == step->node_count &&
-            offers[i]->cost <= CLOSE * step->cost && (next < 0 || offers[i]->cost < offers[next]->cost))
+        if (!s->tried[i] && are_rivals(offers[i], step) && offers[i]->cost <= CLOSE * step->cost &&
+            (next < 0 || offers[i]->cost < offers[next]->cost))
             next = i;
     return next;
 }
@@ -66,6 +72,34 @@ static cinfer_status challenge(search *s, const ci_step *step) {
     return ci_plan_choose(s->plan);
 }
 
+/* Neighbours can suit each other in ways that no single change reaches. So the variants that the estimates would choose
+ * are tried first, all at once. */
+static cinfer_status try_estimated(search *s) {
+    ci_step *const *offers = s->plan->offers;
+    const int count = s->plan->offer_count;
+    double microseconds;
+    for (int i = 0; i < count; i++)
+        s->alone[i] = offers[i]->cost;
+    for (int i = 0; i < count; i++) {
+        double least = s->alone[i];
+        for (int j = 0; offers[i]->is_estimated_best && j < count; j++)
+            least = are_rivals(offers[i], offers[j]) ? fmin(least, s->alone[j]) : least;
+        if (least < s->alone[i])
+            set_cost(s, i, fmax(least - UNDERCUT, 0));
+    }
+    CI_TRY(ci_plan_choose(s->plan));
+    CI_TRY(s->time_chain(s->argument, &microseconds));
+    const bool wins = microseconds < CLEAR_GAIN * s->best;
+    s->best = wins ? microseconds : s->best;
+    for (int i = 0; i < count; i++) {
+        if (wins && s->tried[i] && offers[i]->is_estimated_best)
+            CI_TRY(ci_timings_add(s->timings, s->keys[i], offers[i]->cost, offers[i]));
+        offers[i]->cost = wins ? offers[i]->cost : s->alone[i];
+        s->tried[i] = false;
+    }
+    return ci_plan_choose(s->plan);
+}
+
 static cinfer_status refine(search *s) {
     ci_plan *plan = s->plan;
     uint64_t plan_key = CI_HASH_SEED; /* the same whether or not the vendors' libraries were asked */
@@ -86,6 +120,7 @@ static cinfer_status refine(search *s) {
         return CINFER_OK;
 
     CI_TRY(s->time_chain(s->argument, &s->best));
+    CI_TRY(try_estimated(s));
     for (int i = 0; i < plan->step_count; i++)
         CI_TRY(challenge(s, plan->steps[i]));
     for (int i = 0; i < plan->offer_count; i++) /* choosing has released the steps */
@@ -95,9 +130,16 @@ static cinfer_status refine(search *s) {
 
 cinfer_status ci_refine_chain(ci_plan *plan, ci_timings *timings, ci_chain_timer time_chain, void *argument) {
     const size_t count = (size_t)plan->offer_count;
-    search s = {plan, timings, time_chain, argument, calloc(count, sizeof *s.keys), calloc(count, sizeof *s.tried)};
-    const cinfer_status status = s.keys && s.tried ? refine(&s) : ci_no_memory();
+    search s = {plan,
+                timings,
+                time_chain,
+                argument,
+                calloc(count, sizeof *s.keys),
+                calloc(count, sizeof *s.alone),
+                calloc(count, sizeof *s.tried)};
+    const cinfer_status status = s.keys && s.alone && s.tried ? refine(&s) : ci_no_memory();
     free(s.keys);
+    free(s.alone);
     free(s.tried);
     return status;
 }

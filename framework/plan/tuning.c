@@ -139,6 +139,9 @@ static cinfer_status measure_all(ci_plan *plan, ci_timings *timings, void **stor
 cinfer_status ci_plan_tune(ci_plan *plan, ci_chain_timer time_chain, void *argument) {
     ci_timings timings;
     void *storage = NULL;
+    CI_TRY(ci_pass_selection(plan));
+    for (int i = 0; i < plan->step_count; i++)
+        plan->steps[i]->is_estimated_best = true;
     cinfer_status status = ci_timings_open(&timings, &plan->context->device, true);
     if (!status)
         status = measure_all(plan, &timings, &storage);
