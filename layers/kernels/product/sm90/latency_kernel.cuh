@@ -215,9 +215,7 @@ struct Block {
             else
                 at_address<float4>(to.addresses[j]) = unit;
         }
-        __syncwarp();
-        if (lane == 0)
-            barrier_arrive(inbox_full());
+        barrier_arrive(inbox_full());
     }
 
     __device__ __forceinline__ void receive(Results &r) const {
@@ -317,7 +315,7 @@ __global__ __launch_bounds__(2 * BM + 128,
     const Block<T, BM, BN, KIND> block = {p, (int)__shfl_sync(~0u, threadIdx.x / 32, 0)};
     Ring::init(shared_as<Barriers>().stages, block.WARPS);
     if (KIND == SPLIT && threadIdx.x == 64)
-        barrier_init(block.inbox_full(), block.WARPS + 1);
+        barrier_init(block.inbox_full(), 2 * BM + 1);
     barrier_init_fence();
     __syncthreads();
     if (KIND == SPLIT)
