@@ -25,8 +25,6 @@ constexpr struct Form {
     __host__ __device__ constexpr int panels() const { return (size + PANEL - 1) / PANEL; }
     // As many as have registers.
     __host__ __device__ constexpr int most_groups() const { return size + chunk > 144 ? 3 : MAX_GROUPS; }
-    // Do one chunk's weights and the next one's scores fit in the registers together?
-    __host__ __device__ constexpr bool overlaps() const { return chunk == 64 && size != 80; }
     __host__ __device__ constexpr int chunk_bytes() const { return chunk * ROW_BYTES; } // in one panel
     __host__ __device__ constexpr int stage_bytes() const { return 2 * panels() * chunk_bytes(); }
     __host__ __device__ constexpr int bytes_before_stages(int groups) const {
@@ -167,7 +165,8 @@ CI_DEVICE void stand_aside(Ring &ring, const Ring &buffers, PingPong &turns, int
 template <class T, int I, bool MASKED>
 CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
     constexpr int SIZE = FORMS[I].size, KEYS = FORMS[I].chunk, NEXT_PANEL = FORMS[I].chunk_bytes() / 16;
-    constexpr bool OVERLAPS = FORMS[I].overlaps();
+    constexpr bool OVERLAPS =
+        KEYS == 64 && SIZE != 80; // a chunk's weights and the next one's scores both have registers
     constexpr int FIRST = PANEL / 2, SECOND = (SIZE - PANEL) / 2; // a thread's sums in each panel
     Ring ring(shared_as<Barriers>().stages, p.stages), buffers(shared_as<Barriers>().queries, 2);
     const auto previous = [&] { return (ring.index ? ring.index : ring.size) - 1; };
