@@ -45,7 +45,7 @@ struct Ring {
         if (++index == size)
             index = 0, phase ^= 1;
     }
-    __device__ void skip_few(int stages) { // at most the ring's size
+    __device__ void skip_few(int stages) { // at most the ring's size, which spares skip's division
         if ((index += stages) >= size)
             index -= size, phase ^= 1;
     }

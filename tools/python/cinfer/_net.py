@@ -139,8 +139,9 @@ class Net:
     ) -> Iterator[Result]:
         """A result for each image of `inputs`, in order, as they come. One that fails has an `error`; the rest go on.
 
-        Another thread reads `inputs`, a few batches ahead of you. An image waits up to `deadline` seconds for a fuller
-        batch, or with None for ever. `outputs=False` leaves out the raw outputs. The rest is as in `predict`.
+        Another thread reads `inputs`, a few batches ahead of you, unless they are a list of paths. An image waits up
+        to `deadline` seconds for a fuller batch, or with None for ever. `outputs=False` leaves out the raw outputs.
+        The rest is as in `predict`.
         """
         _check_inputs("stream", inputs, batch_size)
         if deadline is not None and not deadline >= 0:

@@ -53,7 +53,7 @@ __global__ __launch_bounds__(THREADS) void measure(const __grid_constant__ Param
 size_t spread_bytes(const ci_product &p) { return p.norm ? ci_product_pixels(&p) * sizeof(float) : 0; }
 
 double spread_cost(const ci_step *step, const ci_product &p) {
-    constexpr double LAUNCHES = 1.5, MEMORY_SHARE = 0.65; // with what it adds to the product, as measured on an H100
+    constexpr double LAUNCHES = 1.5, MEMORY_SHARE = 0.65; // with what it adds to the product, as fitted on an H100
     const double bytes = 2.0 * ci_product_pixels(&p) * p.in_channels;
     return p.norm ? LAUNCHES * CI_LAUNCH_COST + bytes / (MEMORY_SHARE * step->context->device.rates.bytes) : 0;
 }
