@@ -200,8 +200,8 @@ struct Block {
             KIND == NORMED && p.moments.data ? Moments::load(p.moments, first_pixel + 16 * warp) : Moments{};
         Ring ring = new_ring();
         // A short ring waits for its loads, so each stage is freed as soon as it can be, though the products then
-        // pause.
-        const int hurried = p.stages <= SHORT_RING || paired ? steps - ahead : 0;
+        // pause. Small tiles always have room for a long one.
+        const int hurried = BM + BN > 128 && (p.stages <= SHORT_RING || paired) ? steps - ahead : 0;
         clear_sums(sums);
         for (int step = 0, previous = 0; step < steps; step++, ring.next()) {
             ring.await();
