@@ -89,7 +89,7 @@ double estimate(ci_step *step, const Sum &sum, const Variant &v) {
 
 // Offers the few variants that promise most, each as it is and eager.
 void offer_best(ci_step *step, State &s) {
-    constexpr int OFFERS = 10, SHORT_SUM = 8;
+    constexpr int OFFERS = 10, SHORT_SUM = 8, SMALL_CLUSTER = 3;
     Variant all[2 * MOST_SPLITS * CI_COUNT(TILES)], *end = all;
     for (bool alone : {false, true})
         for (int splits = 1; splits <= ci_min(MOST_SPLITS, step->context->device.most_cluster); splits++)
@@ -103,7 +103,9 @@ void offer_best(ci_step *step, State &s) {
             return;
         const Variant &v = s.variant = *best;
         const double cost = estimate(step, s.sum, v),
-                     eager_gain = !v.alone && Layout(step, s.sum, v).steps <= SHORT_SUM ? 0.01 : -0.01;
+                     eager_gain = !v.alone && v.splits <= SMALL_CLUSTER && Layout(step, s.sum, v).steps <= SHORT_SUM
+                                      ? 0.01
+                                      : -0.01;
         offer_moments(step, s.sum.main, ci_ceil_div(s.sum.main.out_channels, TILES[v.tile].n) * v.splits);
         for (bool eager : {false, true}) {
             s.params.eager = eager;

@@ -235,21 +235,15 @@ void offer_tiles(ci_step *step, State &s) {
         s.params.paired = is_worth_pairing(step, s.sum, tile);
         offer_moments(step, c, s.params.prologue.exists() ? 0 : columns / tile.n);
         // Short sums want their memory for slots, long ones for stages.
-        const auto stages_beside = [&](int slots) {
-            const int room = device.shared_bytes - BYTES_BEFORE_STAGES - 2 * slots * SLOT_BYTES;
-            return (int)ci_min(room / ((tile.m + tile.n) * ROW_BYTES), MOST_STAGES);
-        };
         for (int slots : {s.sum.steps() > 8 ? 1 : 6, 2, 4}) {
-            s.params.slots = slots, s.params.stages = stages_beside(slots);
+            const int room = device.shared_bytes - BYTES_BEFORE_STAGES - 2 * slots * SLOT_BYTES;
+            s.params.slots = slots;
+            s.params.stages = (int)ci_min(room / ((tile.m + tile.n) * ROW_BYTES), MOST_STAGES);
             double *work = describe_tile(step, c, tile.m, tile.n, device.rates.flops[ci_arithmetic_of(c.head)]);
             work[CI_WORK_BLOCKS] = (double)tiles / device.multiprocessors;
             work[CI_WORK_STEPS] = s.sum.steps(), work[CI_WORK_STAGES] = s.params.stages;
             work[CI_WORK_LOADS] = fmax(work[CI_WORK_LOADS], unshared_loads(step, c, tile));
             work[CI_WORK_LOADS] *= s.params.prologue.exists() ? 1.3 : 1;
-            if (s.params.paired) { // each loads less, and their keeping in step makes a stage worth more than two slots
-                work[CI_WORK_LOADS] *= (tile.m / 2. + tile.n) / (tile.m + tile.n);
-                work[CI_WORK_MATH] *= slots == 2 && s.params.stages > stages_beside(4) ? 0.98 : 1;
-            }
             work[CI_WORK_OWN] = slots, work[CI_WORK_OTHER_TIME] = s.sum.patches.cost(step) + measuring_cost(step, c);
             if (s.params.stages >= 2)
                 ci_offer_variant(step, ci_estimate(&ci_throughput_cost, work), "%dx%d slots %d%s%s", tile.m, tile.n,
