@@ -99,12 +99,6 @@ CI_DEVICE void load_bytes(uint32_t to, const void *from, int bytes, uint32_t bar
     CI_PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
            "l"(from), "r"(bytes), "r"(barrier));
 }
-// One read fills the same place in both blocks of a cluster, and counts towards the same barrier in each.
-CI_DEVICE void load_bytes_for_two(uint32_t to, const void *from, int bytes, uint32_t barrier) {
-    CI_PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
-           "%4;" ::"r"(to),
-           "l"(from), "r"(bytes), "r"(barrier), "h"((uint16_t)3));
-}
 CI_DEVICE void prefetch_box(const CUtensorMap &map, int x, int y) {
     CI_PTX("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1,%2}];" ::"l"(&map), "r"(x), "r"(y));
 }
