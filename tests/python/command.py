@@ -1,8 +1,11 @@
 """Runs the command, and writes small models for it."""
 
 import json
+import os
+import pty
 import subprocess
 import sys
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +47,22 @@ def infer(*arguments, device="cpu", status=0, stdin=b"", **options):
     outcome = Outcome(done.returncode, done.stdout.decode(), done.stderr.decode())
     assert outcome.status == status, outcome.err
     return outcome
+
+
+@contextmanager
+def terminal():
+    """Gives a terminal for a command to write to, and the bytes that it showed, which are there after the block."""
+    screen, device = pty.openpty()
+    shown = bytearray()
+    with open(screen, "rb", buffering=0) as reader:
+        try:
+            yield device, shown
+        finally:
+            os.close(device)
+        # Bytes may still be on their way when the writer has ended. After the last, a read fails.
+        with suppress(OSError):
+            while piece := reader.read(4096):
+                shown += piece
 
 
 def write_model(folder, layers=COPY, shape=("batch", 3, "height", "width"), image=None, weights=None, **output):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import resource
 import signal
 import struct
@@ -11,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from command import COPY, DEVICES, INFER, MEAN_COLOR, color_model, command_line, infer, measure, write_model
+from command import COPY, DEVICES, INFER, MEAN_COLOR, color_model, command_line, infer, measure, terminal, write_model
 from conftest import ROOT
 from PIL import Image
 
@@ -414,16 +413,12 @@ def test_saving_keeps_a_link_and_permissions(tmp_path, photo):
 
 def test_a_terminal_shows_progress(tmp_path):
     line = bytes(paint(tmp_path / "a.png")) + b"\n"
-    screen, terminal = pty.openpty()
-    with start(color_model(tmp_path), "-", stderr=terminal) as process:
+    with terminal() as (device, shown), start(color_model(tmp_path), "-", stderr=device) as process:
         process.stdin.write(line * 3)
         process.stdout.readline()
         time.sleep(0.6)
         process.stdin.close()
         assert process.wait(30) == 0
-    shown = os.read(screen, 9999)
-    os.close(screen)
-    os.close(terminal)
     assert b"3/3+" in shown and b"images/s" in shown and shown.endswith(b"\r\033[K")
 
 

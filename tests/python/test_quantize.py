@@ -2,14 +2,13 @@
 
 import json
 import os
-import pty
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from command import write_model
+from command import terminal, write_model
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from test_bundled_models import DATA, DEVICES, read_idx
@@ -315,11 +314,9 @@ def test_the_command_needs_only_numpy_and_skips_unreadable_photos(m):
 
 def test_a_terminal_shows_how_far_each_stage_is(m):
     np.save(m.folder / "x.npy", normal(12, 3, 8, 8))
-    ours, theirs = pty.openpty()
-    subprocess.run([*COMMAND, m.chain(), m.folder / "x.npy", m.out], stderr=theirs, check=True)
-    shown = os.read(ours, 4096).decode()
-    os.close(ours), os.close(theirs)
-    assert "calibrating: 50%" in shown and "\n" not in shown
+    with terminal() as (device, shown):
+        subprocess.run([*COMMAND, m.chain(), m.folder / "x.npy", m.out], stderr=device, check=True)
+    assert b"calibrating: 50%" in shown and b"\n" not in shown
 
 
 def test_a_fixed_batch_and_several_inputs(m):
