@@ -279,6 +279,13 @@ def test_a_query_that_is_expanded_and_then_projected_leaves_the_batch_open(path)
     assert_same(cinfer.load(path, "cpu"), lambda x: pytorch(module, x), [(1, 5, 16), (3, 5, 16)])
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_size_that_divides_by_zero_has_no_value_and_no_warning():
+    n = sizes.Scope().symbol("n", 5)
+    size = (n - 1) * (12 // (n - 1))
+    np.testing.assert_array_equal(sizes.evaluator({"n": np.array([1, 5, 6])})(size), [np.nan, 12, 10])
+
+
 def test_an_empty_placeholder_leaves_the_sizes_open(path):
     module = Function(lambda x: torch.cat([x.relu(), torch.empty(x.shape[0], 0, *x.shape[2:]), x], 1))
     cinfer.export(module, path, noise(1, 3, 4, 4))

@@ -145,7 +145,8 @@ def evaluator(sizes: Mapping[str, Any]) -> Callable[[Number], Any]:
 
     def value(x: Number) -> Any:
         if isinstance(x, Size) and x not in known:
-            known[x] = sum(factor * math.prod(map(value, product)) for product, factor in x.terms.items())
+            with np.errstate(all="ignore"):
+                known[x] = sum(factor * math.prod(map(value, product)) for product, factor in x.terms.items())
         elif isinstance(x, Call) and x not in known:
             known[x] = np.float64(sizes[x.args[0]]) if x.function == "name" else _run(x.function, map(value, x.args))
         return known.get(x, x)
