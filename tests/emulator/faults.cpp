@@ -1,4 +1,4 @@
-// One small kernel with a choice of planted faults, each of which the emulator must expose.
+// Small kernels with a choice of planted faults, each of which the emulator must expose.
 #include "device/gpu.h"
 #include "kernels/parts/hopper.cuh"
 #include "kernels/parts/ptx.cuh"
@@ -37,6 +37,18 @@ static __global__ void relay(Params p) {
         p.data[p.has("global_overrun") ? 64 : 0] = handed_over;
 }
 
+// Each warp counts to 100 in data[0]. Where one runs to its end before the other starts, plain additions lose nothing.
+static __global__ void count_up(Params p) {
+    wait_for_inputs();
+    for (int i = 0; i < 100; i++) {
+        const float before = p.data[0];
+        __syncwarp();
+        if (threadIdx.x % 32 == 0)
+            p.data[0] = before + 1;
+        __syncwarp();
+    }
+}
+
 int main(int count, char **arguments) {
     signal(SIGABRT, [](int) { _exit(1); }); // CTest reads no output from a test that a signal ended
     ci_context context = {};
@@ -46,7 +58,7 @@ int main(int count, char **arguments) {
         return 1;
     p.data[0] = 0;
     p.data[4] = 7;
-    if (launch(&step, relay, {dim3(1), 64, 1024, 0}, p))
+    if (launch(&step, p.has("lost_update") ? count_up : relay, {dim3(1), 64, 1024, 0}, p))
         return 1;
     printf("result %g\n", p.data[0]);
 }

@@ -1,9 +1,10 @@
 // Runs a grid one cluster at a time, with a fiber for each thread. A warp runs until all its lanes wait, so that it
-// gets as far ahead of the others as the kernel's barriers allow.
+// gets as far ahead of the others as the kernel's barriers allow. With a seed, the warps interleave at random instead.
 #include "machine.h"
 
 #include <algorithm>
 #include <link.h>
+#include <random>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -171,26 +172,46 @@ bool resume(Thread &thread) {
     fail("deadlock");
 }
 
-void run_cluster(dim3 first, bool reversed) {
-    const int size = launch->shape.threads, warps = (size + 31) / 32, all_warps = warps * blocks.size();
+// Runs each lane up to its next instruction that involves others. Gives whether any could run.
+bool step_warp(int number, bool reversed) {
+    const int size = launch->shape.threads, warps = (size + 31) / 32, lanes = min(32, size - number % warps * 32);
+    Thread *own = blocks[number / warps].threads + number % warps * 32;
+    bool moved = false;
+    for (int i = 0; i < lanes; i++)
+        moved |= resume(own[reversed ? lanes - 1 - i : i]);
+    return moved;
+}
+
+bool run_warps_in_order(int count, bool reversed) {
+    bool moved = false;
+    for (int turn = 0; turn < count; turn++)
+        while (step_warp(reversed ? count - 1 - turn : turn, reversed))
+            moved = true;
+    return moved;
+}
+
+// A warp takes a step in one round out of its `slowness`, on average. Where none did, all get their chance.
+bool run_warps_at_random(const std::vector<int> &slowness, bool reversed, std::mt19937 &random) {
+    bool moved = false;
+    for (const bool all : {false, true})
+        for (size_t turn = 0, first = random(), count = moved ? 0 : slowness.size(); turn < count; turn++)
+            if (const int number = (first + turn) % count; all || random() % slowness[number] == 0)
+                moved |= step_warp(number, reversed);
+    return moved;
+}
+
+void run_cluster(dim3 first, bool reversed, std::mt19937 *random) {
+    const int size = launch->shape.threads, warps = (size + 31) / 32 * blocks.size();
+    std::vector<int> slowness(random ? warps : 0);
+    for (int &own : slowness)
+        own = 1 << (*random)() % 7;
     for (size_t rank = 0; rank < blocks.size(); rank++)
         start_block(blocks[rank], dim3(first.x + rank, first.y, first.z), &threads[rank * size]);
     cluster_gate = {};
     statics.holder = nullptr;
-    for (cluster_alive = threads.size(); cluster_alive; round_number++) {
-        bool moved = false;
-        for (int turn = 0; turn < all_warps; turn++) {
-            const int warp = reversed ? all_warps - 1 - turn : turn, lanes = min(32, size - warp % warps * 32);
-            Thread *own = blocks[warp / warps].threads + warp % warps * 32;
-            for (bool again = true; again; moved |= again) {
-                again = false;
-                for (int i = 0; i < lanes; i++)
-                    again |= resume(own[reversed ? lanes - 1 - i : i]);
-            }
-        }
-        if (!moved)
+    for (cluster_alive = threads.size(); cluster_alive; round_number++)
+        if (!(random ? run_warps_at_random(slowness, reversed, *random) : run_warps_in_order(warps, reversed)))
             report_deadlock();
-    }
     for (Block &block : blocks)
         free(block.dynamic);
     self = nullptr;
@@ -243,6 +264,8 @@ int setting(const char *name, int fallback) {
 void run_grid(const Launch &wanted) {
     const FaultReport report;
     const bool reversed = setting("CINFER_EMULATOR_REVERSE", 0);
+    static const int seed = setting("CINFER_EMULATOR_SEED", 0);
+    static std::mt19937 random(seed);
     launch = &wanted;
     gridDim = wanted.shape.grid;
     blockDim = dim3(wanted.shape.threads);
@@ -254,7 +277,8 @@ void run_grid(const Launch &wanted) {
     const size_t count = (size_t)gridDim.x * gridDim.y * gridDim.z;
     for (size_t done = 0; done < count; done += blocks.size()) {
         const size_t i = reversed ? count - blocks.size() - done : done;
-        run_cluster(dim3(i % gridDim.x, i / gridDim.x % gridDim.y, i / gridDim.x / gridDim.y), reversed);
+        run_cluster(dim3(i % gridDim.x, i / gridDim.x % gridDim.y, i / gridDim.x / gridDim.y), reversed,
+                    seed ? &random : nullptr);
     }
     memcpy(statics.start, host_values.data(), statics.bytes);
     REQUIRE(waited_for_inputs, "the kernel never calls wait_for_inputs");
