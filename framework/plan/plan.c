@@ -43,7 +43,6 @@ static cinfer_status run_passes(ci_plan *plan, const cinfer_tensor *inputs, cons
     plan->outputs = plan->inputs + plan->input_count;
     CI_TRY(ci_pass_shapes(plan, inputs));
     ci_pass_choices(plan);
-    CI_TRY(ci_pass_slices(plan));
     CI_TRY(ci_pass_fixed(plan));
     CI_TRY(ci_pass_layout(plan, inputs, outputs));
     plan->setup = ci_pool_alloc(&plan->pool, (size_t)plan->node_count, sizeof(ci_step *));
