@@ -53,7 +53,7 @@ typedef struct {
     bool tune;
     struct {
         int64_t blocks;
-        int shared_bytes;
+        int shared_bytes, cluster;
     } latest_kernel; /* the one that was launched last, which the next may run beside */
     /* State that a part of the library makes on first use and keeps for the net's life. */
     struct {

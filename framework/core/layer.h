@@ -63,6 +63,9 @@ typedef struct ci_node {
     struct ci_node *owner; /* whose storage holds the tensor: itself, the source of a view, or a concat */
     int64_t offset;        /* within that storage, in elements; storage is aligned to 256 bytes */
     bool is_view;          /* it shares its first input's storage, so no step computes it */
+    /* Where it computes only the slice that is read of its layer: the layer's size along that axis. Otherwise 0. */
+    int64_t whole_size;
+    int whole_axis;
     bool is_port;  /* it lies in the caller's memory: `data` changes between runs and has only its type's alignment */
     bool is_fixed; /* it doesn't depend on the inputs' values, so a plan computes it once */
 
@@ -108,6 +111,11 @@ typedef struct ci_layer_type {
     cinfer_status (*shape)(ci_node *node);
     /* Where it keeps the shape it changes nothing. The planner drops a layer whose formulas make it so. */
     bool only_changes_sizes;
+    /* It is a view of some places along one axis. Given an input that holds only those, it takes them all. */
+    bool is_slice;
+    /* Optional: how many of its last axes it mixes. Along any other, a result comes only from the same place in the
+     * broadcast inputs, and so the layer can be run on a slice. */
+    int (*mixed_axes)(const ci_node *node);
     /* Optional: whether the planner drops it on this device, for its first input. */
     bool (*is_left_out)(const ci_node *node, const struct ci_device *device);
     /* Optional: the element type that it needs of an input, or gives its result for CI_RESULT. Without this rule all

@@ -39,10 +39,17 @@ typedef struct ci_step {
     bool uncapturable; /* `run` must be called for every run */
     /* Optional: an output of which it writes only the elements that are read. All of them reach its other outputs. */
     const ci_node *partly_written;
-    int position; /* in the chain, from `prepare` on */
+    /* Optional: a step that writes a norm's input can leave the moments of its rows in the scratch of the next one,
+     * which covers that norm. An offer that needs them is taken only behind one that gives them, and its scratch then
+     * has that one's `moment_bytes`. */
+    const ci_node *gives_moments, *needs_moments; /* the norm */
+    size_t moment_bytes;
+    void *moments; /* where to leave them, from `prepare` on; NULL if no step needs them */
+    int position;  /* in the chain, from `prepare` on */
 
     /* The framework's. */
     const struct ci_step *next; /* in the chain, or NULL */
+    struct ci_step *giver;      /* of the moments that it needs */
     struct ci_offers *offers;
     struct ci_hold *holds;
     void *graph_node, *graph_to_update;
@@ -75,6 +82,8 @@ bool ci_cover(ci_step *step, ci_node *node);
 bool ci_covers(const ci_step *step, const ci_node *node);
 /* Has an earlier node with arithmetic, such as a convolution, offered to compute this one as well? */
 bool ci_is_absorbed(const ci_step *step, const ci_node *node);
+/* Has an earlier node offered to give this norm's moments? */
+bool ci_has_moments(const ci_step *step, const ci_node *norm);
 /* The one node that reads this one, or NULL if there are more. */
 ci_node *ci_sole_reader(const ci_node *node);
 /* Is it a layer of the type with this name? */

@@ -14,7 +14,7 @@ static inline int64_t working_blocks(const ci_launch_shape &shape) {
 
 template <class Params>
 static cinfer_status launch(ci_step *step, void (*kernel)(Params), ci_launch_shape shape, const Params &params) {
-    step->context->latest_kernel = {working_blocks(shape), shape.shared_bytes};
+    step->context->latest_kernel = {working_blocks(shape), shape.shared_bytes, shape.cluster};
     return ci_launch(step, (const void *)kernel, shape, &params);
 }
 

@@ -70,9 +70,15 @@ cinfer_status ci_pass_memory(ci_plan *plan) {
     if (!blocks)
         return ci_no_memory();
     for (int i = 0; i < steps; i++) {
-        ci_step_visit(plan->setup[i], note_use, &(survey){blocks, i});
-        const size_t scratch = (size_t)ci_round_up((int64_t)plan->setup[i]->scratch_bytes, ALIGNMENT);
-        blocks[plan->node_count + i] = (block){.bytes = scratch, .first = i, .last = i};
+        ci_step *step = plan->setup[i];
+        ci_step_visit(step, note_use, &(survey){blocks, i});
+        int first = i;
+        if (step->giver) {
+            step->scratch_bytes = step->giver->moment_bytes;
+            first -= step->position - step->giver->position;
+        }
+        const size_t scratch = (size_t)ci_round_up((int64_t)step->scratch_bytes, ALIGNMENT);
+        blocks[plan->node_count + i] = (block){.bytes = scratch, .first = first, .last = i};
     }
     keep_fixed(plan, blocks);
     for (int i = 0; i < count; i++) {

@@ -17,6 +17,7 @@ typedef struct {
     char reason[REASON_BYTES]; /* why an implementation declined it */
     bool shortened;            /* its implementations have been asked for shorter matches too */
     bool absorbed;             /* see ci_is_absorbed */
+    bool has_moments;          /* see ci_has_moments */
     const ci_step *first;      /* offer that covers it */
     uint32_t companions;       /* those nodes of `first` that all its offers cover */
     const ci_node *leader;     /* the earliest node that is never run without it */
@@ -47,6 +48,8 @@ bool ci_cover(ci_step *step, ci_node *node) {
 }
 
 bool ci_is_absorbed(const ci_step *step, const ci_node *node) { return step->offers->records[node->index].absorbed; }
+
+bool ci_has_moments(const ci_step *step, const ci_node *norm) { return step->offers->records[norm->index].has_moments; }
 
 int ci_first_written(const ci_step *step) {
     int first = INT_MAX;
@@ -110,6 +113,8 @@ void ci_offer_variant(const ci_step *step, double cost, const char *name_format,
     offer->cost = cost;
     offer->offers = NULL;
     offers->all[offers->count++] = offer;
+    if (step->gives_moments)
+        offers->records[step->gives_moments->index].has_moments = true;
     for (int i = 0; step->node->type->flops && i < step->node_count; i++)
         offers->records[step->nodes[i]->index].absorbed |= step->nodes[i]->index > step->node->index;
 }

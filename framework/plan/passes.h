@@ -7,6 +7,8 @@
 cinfer_status ci_pass_shapes(ci_plan *plan, const cinfer_tensor *inputs);
 /* Gives each node the precision and backend that the user chose for it. */
 void ci_pass_choices(ci_plan *plan);
+/* Narrows the layers before a slice to the part that it takes. */
+cinfer_status ci_pass_slices(ci_plan *plan);
 /* Marks the nodes that don't depend on the inputs' values, and puts them first, so that they keep no others apart. */
 cinfer_status ci_pass_fixed(ci_plan *plan);
 /* Gives each node its element type, strides and owner, and adds the copies, among them those from and to ports. */

@@ -43,6 +43,7 @@ static cinfer_status run_passes(ci_plan *plan, const cinfer_tensor *inputs, cons
     plan->outputs = plan->inputs + plan->input_count;
     CI_TRY(ci_pass_shapes(plan, inputs));
     ci_pass_choices(plan);
+    CI_TRY(ci_pass_slices(plan));
     CI_TRY(ci_pass_fixed(plan));
     CI_TRY(ci_pass_layout(plan, inputs, outputs));
     plan->setup = ci_pool_alloc(&plan->pool, (size_t)plan->node_count, sizeof(ci_step *));
@@ -69,7 +70,7 @@ static void release_steps(ci_plan *plan) {
         ci_step *step = plan->setup[--plan->prepared];
         if (step->impl->release)
             step->impl->release(step);
-        step->next = NULL;
+        step->next = NULL, step->moments = NULL;
     }
 }
 
@@ -128,11 +129,15 @@ cinfer_status ci_plan_prepare(ci_plan *plan, void *arena) {
     for (int i = 0; i < plan->node_count; i++)
         if (!plan->nodes[i]->is_port)
             CI_TRY(ci_blame(plan->nodes[i], point_tensor(plan, plan->nodes[i], arena)));
+    for (int i = 0; i < count; i++) {
+        ci_step *step = plan->setup[i];
+        step->scratch = step->scratch_bytes ? (char *)arena + plan->places[plan->node_count + i] : NULL;
+        if (step->giver)
+            step->giver->moments = step->scratch;
+    }
     while (plan->prepared < count) {
-        const size_t scratch = plan->places[plan->node_count + plan->prepared];
         ci_step *step = plan->setup[plan->prepared++];
         step->next = plan->prepared < count ? plan->setup[plan->prepared] : NULL;
-        step->scratch = step->scratch_bytes ? (char *)arena + scratch : NULL;
         if (step->impl->prepare)
             CI_TRY(ci_blame(step->node, step->impl->prepare(step)));
     }

@@ -1,5 +1,6 @@
 /* Chooses offers that cover each computed node once, at the least cost. It walks the nodes in order and keeps, for
- * each set of later nodes that the offers taken so far already cover, the cheapest way to get there. */
+ * each set of later nodes that the offers taken so far already cover, the cheapest way to get there. A way whose latest
+ * offer gives a norm's moments is kept beside one that doesn't. */
 #include "plan/passes.h"
 
 #include <stdlib.h>
@@ -16,6 +17,7 @@ typedef struct route {
     double cost;
     ci_step *taken; /* the offer that starts at the node just passed, if any */
     const struct route *before;
+    ci_step *giver; /* the latest offer, if it gives moments */
 } route;
 
 typedef struct {
@@ -32,10 +34,12 @@ static int first_computed(const ci_step *step) {
     return first;
 }
 
+static const ci_node *moments_on(const route *way) { return way->giver ? way->giver->gives_moments : NULL; }
+
 static void arrive(station *at, route arrival) {
     route *rival = NULL;
     for (int i = 0; i < at->route_count && !rival; i++)
-        if (at->routes[i].covered == arrival.covered)
+        if (at->routes[i].covered == arrival.covered && moments_on(&at->routes[i]) == moments_on(&arrival))
             rival = &at->routes[i];
     if (!rival && at->route_count < BEAM) {
         at->routes[at->route_count++] = arrival;
@@ -62,8 +66,8 @@ static void take(ci_step *offer, int index, const route *from, station *next) {
         if (node->backend != CI_AUTO && node->backend != offer->impl->backend)
             cost += OFF_BACKEND_COST;
     }
-    if (!(covered & from->covered))
-        arrive(next, (route){(covered | from->covered) >> 1, cost, offer, from});
+    if (!(covered & from->covered) && (!offer->needs_moments || offer->needs_moments == moments_on(from)))
+        arrive(next, (route){(covered | from->covered) >> 1, cost, offer, from, offer->gives_moments ? offer : NULL});
 }
 
 static int by_position(const void *a, const void *b) {
@@ -82,7 +86,7 @@ static int walk(ci_plan *plan, station *stations, int *next_offer) {
     for (int i = 0; i < plan->node_count; i++) {
         for (const route *from = stations[i].routes; from < stations[i].routes + stations[i].route_count; from++) {
             if (from->covered & 1 || !ci_is_computed(plan->nodes[i]))
-                arrive(&stations[i + 1], (route){from->covered >> 1, from->cost, NULL, from});
+                arrive(&stations[i + 1], (route){from->covered >> 1, from->cost, NULL, from, from->giver});
             else
                 for (int offer = stations[i].first_offer; offer; offer = next_offer[offer])
                     take(plan->offers[offer - 1], i, from, &stations[i + 1]);
@@ -94,6 +98,7 @@ static int walk(ci_plan *plan, station *stations, int *next_offer) {
     for (const route *at = stations[plan->node_count].routes; at; at = at->before)
         if (at->taken) {
             at->taken->position = ci_first_written(at->taken);
+            at->taken->giver = at->taken->needs_moments ? at->before->giver : NULL;
             plan->setup[count++] = at->taken;
             plan->setup_count += at->taken->node->is_fixed;
         }

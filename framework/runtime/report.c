@@ -14,8 +14,13 @@ static cJSON *append_object(cJSON *list) {
     return cJSON_AddItemToArray(list, object) ? object : NULL;
 }
 
-static bool add_shape(cJSON *object, const ci_node *node) {
-    return cJSON_AddRawToObject(object, "shape", ci_shape_text(&node->tensor.shape).text);
+static bool add_shape(cJSON *object, const ci_shape *shape) {
+    return cJSON_AddRawToObject(object, "shape", ci_shape_text(shape).text);
+}
+
+/* The planner's copies and slices have the layer of their source. */
+static bool is_layer(const ci_node *node) {
+    return node->type == node->layer->type && (!node->input_count || node->inputs[0]->layer != node->layer);
 }
 
 static double parameters_of(const ci_node *node) {
@@ -28,8 +33,11 @@ static double parameters_of(const ci_node *node) {
 
 static bool add_layer(cJSON *list, const ci_node *node, const ci_step *step) {
     cJSON *layer = append_object(list);
+    ci_shape shape = node->tensor.shape;
+    if (node->whole_size)
+        shape.dims[node->whole_axis] = node->whole_size;
     return cJSON_AddStringToObject(layer, "name", node->layer->name) &&
-           cJSON_AddStringToObject(layer, "type", node->type->name) && add_shape(layer, node) &&
+           cJSON_AddStringToObject(layer, "type", node->type->name) && add_shape(layer, &shape) &&
            cJSON_AddNumberToObject(layer, "parameters", parameters_of(node)) &&
            cJSON_AddStringToObject(layer, "backend", step ? ci_backend_names[step->impl->backend] : "none") &&
            cJSON_AddNumberToObject(layer, "step", step ? step->position : -1);
@@ -48,8 +56,8 @@ static bool add_step(cJSON *list, const ci_step *step, const double *microsecond
     return cJSON_AddStringToObject(entry, "implementation", step->impl->name) &&
            cJSON_AddNumberToObject(entry, "variant", step->variant.number) &&
            cJSON_AddStringToObject(entry, "variant_name", step->variant.name) &&
-           cJSON_AddStringToObject(entry, "backend", ci_backend_names[step->impl->backend]) && add_shape(entry, last) &&
-           cJSON_AddNumberToObject(entry, "flops", ci_step_flops(step)) &&
+           cJSON_AddStringToObject(entry, "backend", ci_backend_names[step->impl->backend]) &&
+           add_shape(entry, &last->tensor.shape) && cJSON_AddNumberToObject(entry, "flops", ci_step_flops(step)) &&
            cJSON_AddNumberToObject(entry, "bytes", ci_step_bytes(step)) &&
            cJSON_AddNumberToObject(entry, "roofline_microseconds", ci_roofline(step, 1, 1)) &&
            (!microseconds || cJSON_AddNumberToObject(entry, "microseconds", microseconds[step->position]));
@@ -67,7 +75,7 @@ static bool add_plan(cJSON *report, const ci_plan *plan, const double *microseco
     double parameters = 0;
     for (int i = 0; i < plan->node_count; i++) {
         parameters += parameters_of(plan->nodes[i]);
-        if (plan->nodes[i]->type == plan->nodes[i]->layer->type && !add_layer(layers, plan->nodes[i], step_of[i]))
+        if (is_layer(plan->nodes[i]) && !add_layer(layers, plan->nodes[i], step_of[i]))
             return false;
     }
     const ci_context *context = plan->context;

@@ -93,6 +93,7 @@ const ci_layer_type ci_activation_type = {
     .attrs = attrs,
     .attrs_size = sizeof(ci_activation),
     .shape = shape,
+    .mixed_axes = ci_mixes_none,
     .scores = scores,
     .impls = impls,
 };

@@ -2,6 +2,7 @@
 // Where queries are too few to fill the device, several warps share the same ones and divide the keys.
 #include "attention/mask.cuh"
 #include "attention/softmax.cuh"
+#include "kernels/parts/schedule.cuh"
 #include "kernels/parts/word_copy.cuh"
 
 namespace {
@@ -17,6 +18,7 @@ struct Params {
     Mask mask;
     Variant variant;
     bool by_words; // rows lie on 4 bytes, but not on 16
+    Schedule schedule;
     Divisor query_blocks, heads, query_warps;
     int key_warps, stages; // with two, the next round's keys and values travel during this one
 };
@@ -36,12 +38,12 @@ struct RowCopy {
     const T *from;
     int64_t stride;
     uint32_t to;
-    int count, words; // rows; and a row's words if they travel one by one, else 0
+    int count, words; // rows; and a row's words
 
     __device__ RowCopy(uint32_t tile, const ci_heads &h, int batch, int head, int64_t rows, int columns,
                        bool by_words) {
         const int row = threadIdx.x / LANES, column = threadIdx.x % LANES * (by_words ? 4 : 16) / sizeof(T);
-        words = by_words ? columns * sizeof(T) / 4 : 0;
+        words = columns * sizeof(T) / 4;
         from = (const T *)h.data + ci_heads_offset(&h, batch, head, row) + column;
         stride = h.row;
         to = tile + row * PITCH + sizeof(T) * column;
@@ -56,27 +58,28 @@ struct RowCopy {
             prefetch_line(from + (first + row - threadIdx.x / LANES) * stride);
     }
 
-    // Rows and columns beyond the matrix become zeros.
-    __device__ void start(int first, int rows, int stage_offset = 0) const {
+    // Rows and columns beyond the matrix become zeros. Matrices of as many rows share one loop.
+    template <class... Copies>
+    static __device__ __forceinline__ void start(int first, int rows, int stage_offset, bool by_words,
+                                                 Copies... copies) {
         const int step = blockDim.x / LANES;
-        const T *source = from + first * stride;
-        uint32_t target = to + stage_offset;
-        if (words)
+        ((copies.from += first * copies.stride), ...);
+        const auto for_rows = [&](auto copy) {
 #pragma unroll 1
-            for (int row = threadIdx.x / LANES; row < rows;
-                 row += step, source += step * stride, target += step * PITCH)
+            for (int row = threadIdx.x / LANES; row < rows; row += step, stage_offset += step * PITCH)
+                ((copy(copies, copies.to + stage_offset, first + row < copies.count),
+                  copies.from += step * copies.stride),
+                 ...);
+        };
+        if (by_words)
+            for_rows([](const RowCopy &c, uint32_t target, bool exists) {
 #pragma unroll
-                for (int word = 0; word < BYTES / 4; word += LANES) {
-                    const int own = word + threadIdx.x % LANES;
-                    if (own < BYTES / 4)
-                        copy_word_async_if(target + 4 * word, (const uint32_t *)source + word,
-                                           first + row < count && own < words);
-                }
+                for (int word = 0; word < BYTES / 4; word += LANES)
+                    if (const int own = word + threadIdx.x % LANES; own < BYTES / 4)
+                        copy_word_async_if(target + 4 * word, (const uint32_t *)c.from + word, exists && own < c.words);
+            });
         else if (threadIdx.x % LANES * 16 < BYTES)
-#pragma unroll 4
-            for (int row = threadIdx.x / LANES; row < rows;
-                 row += step, source += step * stride, target += step * PITCH)
-                copy_async_if(target, source, first + row < count);
+            for_rows([](const RowCopy &c, uint32_t target, bool exists) { copy_async_if(target, c.from, exists); });
     }
 };
 
@@ -202,7 +205,7 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
     constexpr int TOGETHER = SIZE > 32 ? M : 1; // tiles whose queries and scores are in registers at once
     const ci_attention_task &t = p.task;
     const int lane = threadIdx.x % 32, rows = 16 * M * p.query_warps.value, round = CHUNK * p.key_warps;
-    uint32_t batch = blockIdx.x, key_warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    uint32_t batch = p.schedule.tile(blockIdx.x), key_warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     const int block_query = p.query_blocks.take_remainder(batch) * rows, head = p.heads.take_remainder(batch);
     const int warp_row = 16 * M * p.query_warps.take_remainder(key_warp), first_query = block_query + warp_row;
     const int keys = t.causal ? min((int)t.keys, block_query + rows) : (int)t.keys;
@@ -214,7 +217,7 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
         value_copy(value_tile, t.value, batch, head, keys, (int)t.value_size, p.by_words);
     const auto fetch = [&](int first, int stage) {
         const int count = min(round, (keys - first + CHUNK / 2 - 1) & -(CHUNK / 2));
-        key_copy.start(first, count, stage), value_copy.start(first, count, stage);
+        RowCopy<T, SIZE>::start(first, count, stage, p.by_words, key_copy, value_copy);
         copy_commit();
     };
     const uint32_t key_rows = key_tile + (key_warp * CHUNK + lane % 8 + lane / 16 * 8) * PITCH + lane / 8 % 2 * 16;
@@ -226,7 +229,7 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
     wait_for_inputs();
     release_next_kernel();
     key_copy.announce(0, 2 * round), value_copy.announce(0, 2 * round);
-    query_copy.start(block_query, rows);
+    RowCopy<T, SIZE>::start(block_query, rows, 0, p.by_words, query_copy);
     fetch(0, 0);
     copy_wait<0>();
     __syncthreads();
@@ -267,9 +270,28 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
                 for (int i = 0, m = tile; i < TOGETHER; i++, m++) {
                     p.mask.add(scores[i], mask, t, first_query + 16 * m, first_key);
                     hide_keys(scores[i], t, first_query + 16 * m, first_key, p.mask.form == MaskForm::PACKED);
-                    softmax[m].rise(scores[i], t.scale, sums[m]);
-                    softmax[m].template weigh<T>(scores[i], t.scale, weights[m], softmax[m].partial);
                 }
+                // As in attention_wgmma.cu, a later chunk rises only if it must.
+                float added[TOGETHER][2];
+#pragma unroll 1
+                for (bool rises = first_key < round || t.masked;; rises = true) {
+                    float most = 0;
+                    if (rises)
+#pragma unroll
+                        for (int i = 0; i < TOGETHER; i++)
+                            softmax[tile + i].rise(scores[i], t.scale, sums[tile + i]);
+#pragma unroll
+                    for (int i = 0; i < TOGETHER; i++) {
+                        added[i][0] = added[i][1] = -0.f;
+                        softmax[tile + i].template weigh<T>(scores[i], t.scale, weights[tile + i], added[i]);
+                        most += added[i][0] + added[i][1];
+                    }
+                    if (rises || __all_sync(~0u, most < RunningSoftmax::MOST_WEIGHT))
+                        break;
+                }
+#pragma unroll
+                for (int i = 0; i < 2 * TOGETHER; i++)
+                    softmax[tile + i / 2].partial[i % 2] += added[i / 2][i % 2];
             }
 #pragma unroll
             for (int k = 0; k < N / DEPTH; k++)
@@ -282,8 +304,10 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, M *SIZE * sizeof(T) <= 128 ? 2
             fetch(first, 2 * round * PITCH - stage);
         if (mine > CHUNK / 2)
             take(Keys<CHUNK>());
-        else if (mine > 0)
+        else if (mine > (Element<T>::PAIRED ? CHUNK / 4 : 0))
             take(Keys<CHUNK / 2>());
+        else if (Element<T>::PAIRED && mine > 0)
+            take(Keys<CHUNK / 4>());
         if (first >= keys)
             break;
         if (p.stages > 1) {
@@ -368,13 +392,14 @@ void propose(ci_step *step) {
         p.variant = variant;
         const ci_launch_shape shape = arrange(step, p);
         const bool split_helps = p.task.keys > p.key_warps / 2 * CHUNK && shape.grid.x <= 8u * device.multiprocessors;
+        // Two tiles read the keys half as often, but leave few warps to hide the start of a short block.
+        const bool streams =
+            shape.grid.x > 2u * device.multiprocessors && (device.arch < 80 || p.task.keys > 4 * CHUNK);
         if (shape.shared_bytes <= device.shared_bytes && (p.key_warps == 1 || split_helps) &&
             (variant.tiles == 1 ||
              (p.task.queries > 16 &&
               has_room_for_two(SIZES[size_index(p.task)], (int)ci_dtype_size(step->node->tensor.dtype)))))
-            ci_offer_variant(step,
-                             estimate(step, p, shape) *
-                                 (variant.tiles > 1 && shape.grid.x > 2u * device.multiprocessors ? 0.85 : 1),
+            ci_offer_variant(step, estimate(step, p, shape) * (variant.tiles > 1 && streams ? 0.85 : 1),
                              "%d warps of %d split %d", variant.query_warps, 16 * variant.tiles, variant.key_warps);
     }
 }
@@ -388,6 +413,7 @@ cinfer_status prepare(ci_step *step) {
 cinfer_status run(ci_step *step) {
     Params &p = *(Params *)step->state;
     const ci_launch_shape shape = arrange(step, p);
+    p.schedule = Schedule::of(step, shape.grid.x);
     return with_type<half, bfloat, tfloat, split_float>(step->node->precision, [&]<class T>() {
         return with_index<CI_COUNT(SIZES)>(size_index(p.task), [&]<int I>() {
             constexpr int MOST = has_room_for_two(SIZES[I], sizeof(T)) ? 2 : 1;

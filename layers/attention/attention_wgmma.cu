@@ -18,19 +18,21 @@ constexpr int PANEL = 64, ROW_BYTES = 2 * PANEL, MAX_GROUPS = 4, MAX_STAGES = 8;
 constexpr int TILE_BYTES = 64 * ROW_BYTES; // a panel of a warpgroup's rows
 constexpr int BARRIER_BYTES = 1024;
 
-// A longer chunk of keys shares each round's fixed costs among more of them.
+// A longer chunk of keys shares each round's fixed costs among more of them. The longest spares a round of its own for
+// the few tokens, such as a class token, that follow a power of two.
 constexpr struct Form {
     int size, chunk;
 
     __host__ __device__ constexpr int panels() const { return (size + PANEL - 1) / PANEL; }
     // As many as have registers.
     __host__ __device__ constexpr int most_groups() const { return size + chunk > 144 ? 3 : MAX_GROUPS; }
+    __host__ __device__ constexpr bool takes_mask() const { return chunk % 32 == 0; }
     __host__ __device__ constexpr int chunk_bytes() const { return chunk * ROW_BYTES; } // in one panel
     __host__ __device__ constexpr int stage_bytes() const { return 2 * panels() * chunk_bytes(); }
     __host__ __device__ constexpr int bytes_before_stages(int groups) const {
         return BARRIER_BYTES + (1 + 2 * panels()) * groups * TILE_BYTES;
     }
-} FORMS[] = {{64, 64}, {64, 128}, {80, 64}, {96, 64}, {128, 64}};
+} FORMS[] = {{64, 64}, {64, 128}, {64, 144}, {80, 64}, {96, 64}, {128, 64}};
 
 struct Params {
     CUtensorMap query, key, value;
@@ -48,8 +50,6 @@ struct Params {
 };
 
 #if CI_HOPPER
-constexpr float MOST_WEIGHT = 0x1p15f;
-
 // A head's short items are spread evenly among its others.
 struct Item {
     int batch, head, first_query, tiles;
@@ -224,7 +224,8 @@ CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
                 added[0] = added[1] = -0.f;
                 softmax.weigh<T>(scores, p.task.scale, weights[0], added);
                 pin_all(weights);
-                if (MASKED || rises || all_threads(1 + warp / 4, 128, added[0] + added[1] < MOST_WEIGHT))
+                if (MASKED || rises ||
+                    all_threads(1 + warp / 4, 128, added[0] + added[1] < RunningSoftmax::MOST_WEIGHT))
                     break;
             }
             softmax.partial[0] += added[0], softmax.partial[1] += added[1];
@@ -239,11 +240,16 @@ CI_DEVICE void multiply(const Params &p, const Shared<I> &shared, int warp) {
             }
             wgmma_commit();
             first_key += N, ring.next();
+            if (KEYS > 128) // or ptxas would keep registers for the weights of every size of chunk
+                wgmma_wait<0>();
         };
 
         buffers.await();
-        while (first_key + KEYS - 32 < (int)p.task.keys)
+        while (first_key + (KEYS - 1) / 32 * 32 < (int)p.task.keys)
             take(Keys<KEYS>());
+        if constexpr (KEYS > 128)
+            if (first_key + 96 < (int)p.task.keys)
+                take(Keys<128>());
         if constexpr (KEYS > 64) {
             if (first_key + 64 < (int)p.task.keys)
                 take(Keys<96>());
@@ -303,6 +309,11 @@ bool repeats(const ci_tensor &tensor) {
     return false;
 }
 
+bool is_worth_trying(const Form &form, const ci_attention_task &t) {
+    return form.takes_mask() ? form.chunk < t.keys + 64
+                             : !t.masked && ci_ceil_div(t.keys, form.chunk) < ci_ceil_div(t.keys, form.chunk / 32 * 32);
+}
+
 // Of a form that holds the heads, or 0.
 int least_size(const ci_attention_task &t) {
     for (const Form &form : FORMS)
@@ -323,6 +334,7 @@ void offer_groups(ci_step *step, Params &p, const ci_attention_task &t) {
     // Factors for a mask, by its form; and for long chunks without one. In a single round these would only crowd out
     // the neighbouring kernels.
     constexpr double MASKS[] = {1, 2, 1.3, 1.8}, LONG_UNMASKED = 0.88;
+    constexpr double LONGEST = 1.05; // a factor for the keys in the longest chunks
     const ci_device &device = step->context->device;
     const Form &form = FORMS[p.form];
     for (p.groups = 1;
@@ -333,12 +345,14 @@ void offer_groups(ci_step *step, Params &p, const ci_attention_task &t) {
             continue;
         const int64_t rounds = ci_ceil_div(t.batch * t.heads * blocks, device.multiprocessors);
         const double busy_groups = (double)ci_ceil_div(rounds * count_tiles(t), blocks) / rounds;
-        const double chunks = (double)ci_ceil_div(t.keys, 32) / 2 + form.chunk / 128.0; // with the start of an item
+        const double start = form.chunk == 128 ? 1 : 0.5; // of an item
+        const double chunks = ci_ceil_div(t.keys, 32) * (form.chunk > 128 ? LONGEST : 1) / 2 + start;
         const double kind = form.chunk > 64 && !t.masked && rounds > 1 ? LONG_UNMASKED : MASKS[(int)p.mask.form];
         const double chunk = (WAITS + WORK * busy_groups) * kind * form.size / PANEL;
         for (bool in_turn : {false, true}) {
             const double factor =
-                !in_turn ? 1 : IN_TURN[p.groups] * (form.chunk > 64 ? LONG_IN_TURN + LONG_TURNS_START / chunks : 1);
+                !in_turn ? 1
+                         : IN_TURN[p.groups] * (form.chunk > 64 ? LONG_IN_TURN + LONG_TURNS_START * start / chunks : 1);
             if (p.in_turn = in_turn; p.groups > in_turn)
                 ci_offer_variant(step, fmax(START + rounds * chunks * chunk * factor, ci_roofline(step, 0.85, 0.6)),
                                  "warpgroups %d keys %d%s", p.groups, form.chunk, in_turn ? " in turn" : "");
@@ -357,7 +371,7 @@ void propose(ci_step *step) {
     p.quantize = ci_cover_quantize(step, step->node);
     p.mask.form = p.terms.cover(step) ? MaskForm::TERMS : Mask::form_of(node);
     for (p.form = 0; p.form < CI_COUNT(FORMS); p.form++)
-        if (FORMS[p.form].size == size && FORMS[p.form].chunk < t.keys + 64)
+        if (FORMS[p.form].size == size && is_worth_trying(FORMS[p.form], t))
             offer_groups(step, p, t);
 }
 
@@ -411,7 +425,7 @@ cinfer_status run(ci_step *step) {
     const ci_launch_shape shape = {grid, 128 * (p.groups + 1), beside + p.stages * form.stage_bytes()};
     return with_16_bits(step->node->tensor.dtype, [&]<class T>() {
         return with_index<CI_COUNT(FORMS)>(p.form, [&]<int I>() {
-            return launch(step, p.task.masked ? attend<T, I, true> : attend<T, I, false>, shape, p);
+            return launch(step, p.task.masked ? attend<T, I, FORMS[I].takes_mask()> : attend<T, I, false>, shape, p);
         });
     });
 }

@@ -8,7 +8,7 @@
 
 #include <float.h>
 
-// Keys are taken this many at a time, or half as many at the end.
+// Keys are taken this many at a time, or fewer at the end.
 constexpr int CHUNK = 64;
 
 template <int N>
@@ -29,7 +29,7 @@ static inline bool has_aligned_rows(const ci_node *node, int bytes) {
 }
 
 struct RunningSoftmax {
-    static constexpr float LOG2_E = 1.44269504f;
+    static constexpr float LOG2_E = 1.44269504f, MOST_WEIGHT = 0x1p15f; // the latter is near fp16's limit
     float largest[2] = {-FLT_MAX, -FLT_MAX}; // of the scores that `rise` has seen: scaled, as powers of 2
     float partial[2] = {};                   // this lane's share of each row's total
 

@@ -12,6 +12,7 @@
                                             .min_inputs = 2,                                                           \
                                             .max_inputs = 2,                                                           \
                                             .shape = ci_broadcast_shape,                                               \
+                                            .mixed_axes = ci_mixes_none,                                               \
                                             .impls = stem##_impls}
 
 BINARY_TYPE(add, CI_ADD, "Adds its inputs");

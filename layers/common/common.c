@@ -50,6 +50,11 @@ bool ci_has_only_floats(const ci_node *node) {
     return ci_is_float(node->tensor.dtype);
 }
 
+int ci_mixes_none(const ci_node *node) {
+    (void)node;
+    return 0;
+}
+
 ci_score_effect ci_keeps_scores(const void *attrs) {
     (void)attrs;
     return CI_KEEPS_SCORES;

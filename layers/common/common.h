@@ -32,6 +32,8 @@ CI_C_BEGIN
 cinfer_status ci_same_shape(ci_node *node);
 /* The score rule of a layer that only moves or mixes its inputs' values. */
 ci_score_effect ci_keeps_scores(const void *attrs);
+/* The rule of a layer that works element by element. */
+int ci_mixes_none(const ci_node *node);
 /* These check the first input. An image has rank 4 and sides of at most CI_MAX_SIDE. */
 cinfer_status ci_need_rank(const ci_node *node, int least);
 cinfer_status ci_need_image(const ci_node *node);

@@ -24,6 +24,11 @@ static cinfer_status shape(ci_node *node) {
     return ci_bind_weight(node, 1, "bias", false, (ci_shape){1, {out_features}});
 }
 
+static int mixed_axes(const ci_node *node) {
+    (void)node;
+    return 1;
+}
+
 /* ---------------------------------------------------------------- the definition */
 
 typedef struct {
@@ -72,6 +77,7 @@ const ci_layer_type ci_dense_type = {
     .attrs = attrs,
     .attrs_size = sizeof(dense_attrs),
     .shape = shape,
+    .mixed_axes = mixed_axes,
     .dtype = ci_product_dtype,
     .layout = CI_LAYOUT_ROWS,
     .flops = ci_product_flops,

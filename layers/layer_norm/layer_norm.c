@@ -27,6 +27,8 @@ static cinfer_status shape(ci_node *node) {
     return ci_bind_weight(node, 1, "bias", false, normalized_shape(node));
 }
 
+static int mixed_axes(const ci_node *node) { return ((const ci_layer_norm *)node->attrs)->axes; }
+
 ci_layer_norm_task ci_layer_norm_task_of(const ci_node *node) {
     const ci_shape group = normalized_shape(node);
     const ci_order order = ci_order_row_major(node->tensor.shape.rank);
@@ -83,6 +85,7 @@ const ci_layer_type ci_layer_norm_type = {
     .attrs = attrs,
     .attrs_size = sizeof(ci_layer_norm),
     .shape = shape,
+    .mixed_axes = mixed_axes,
     .layout = CI_LAYOUT_ROWS,
     .impls =
         (const ci_impl *const[]){&ci_layer_norm_cpu, &ci_layer_norm_vector,

@@ -92,6 +92,7 @@ const ci_layer_type ci_quantize_type = {
     .attrs = attrs,
     .attrs_size = sizeof(ci_quantize),
     .shape = shape,
+    .mixed_axes = ci_mixes_none,
     .is_left_out = is_left_out,
     .dtype = dtype,
     .scores = ci_keeps_scores,

@@ -40,6 +40,8 @@ static bool view(ci_node *node) {
     const ci_tensor *in = ci_input_of(node, 0);
     const int axis = ci_axis_of(node, s->axis);
     memcpy(node->tensor.strides, in->strides, sizeof in->strides);
+    if (node->tensor.shape.dims[axis] == in->shape.dims[axis])
+        return true;
     if (node->tensor.shape.dims[axis] > 1)
         node->tensor.strides[axis] *= s->step;
     node->offset += clamped(s->start, in->shape.dims[axis]) * in->strides[axis];
@@ -56,6 +58,7 @@ const ci_layer_type ci_slice_type = {
     .attrs_size = sizeof(slice),
     .shape = shape,
     .only_changes_sizes = true,
+    .is_slice = true,
     .layout = CI_LAYOUT_VIEW,
     .view = view,
 };

@@ -5,6 +5,7 @@
 #include "vendor/vendor.h"
 
 #include <fnmatch.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -107,12 +108,16 @@ static bool is_called(const ci_impl *impl, const char *name, size_t length) {
     return strlen(impl->name) == length && !strncmp(impl->name, name, length);
 }
 
-/* `entry` is "name", or "name:N" for an offer that covers at least N layers. */
+/* `entry` is "name", then maybe "/GLOB" for the variant, and ":N" for an offer that covers at least N layers. */
 static cinfer_status check_entry(const target *t, const ci_plan *plan, const char *entry) {
-    const size_t length = strcspn(entry, ":");
-    const long layers = entry[length] ? strtol(entry + length + 1, NULL, 10) : 0;
+    const size_t length = strcspn(entry, "/:"), end = strcspn(entry, ":");
+    const long layers = entry[end] ? strtol(entry + end + 1, NULL, 10) : 0;
+    char variant[64] = "*";
+    if (length < end)
+        snprintf(variant, sizeof variant, "%.*s", (int)(end - length - 1), entry + length + 1);
     for (int i = 0; i < plan->offer_count; i++)
-        if (is_called(plan->offers[i]->impl, entry, length) && layers_in(plan->offers[i]) >= layers)
+        if (is_called(plan->offers[i]->impl, entry, length) && layers_in(plan->offers[i]) >= layers &&
+            !fnmatch(variant, plan->offers[i]->variant.name, 0))
             return CINFER_OK;
     for (const ci_layer_type *const *type = ci_layer_types; *type; type++)
         for (const ci_impl *const *impl = (*type)->impls; impl && *impl; impl++)

@@ -88,6 +88,25 @@ static void a_scaled_branch_meets_a_shortcut(void **state) {
     cinfer_model_free(model);
 }
 
+static void only_the_slice_is_computed(void **state) {
+    (void)state;
+    const cinfer_tensor input = {.rank = 3, .shape = {4, 50, 32}};
+    cinfer_model *model = model_of("{\"name\": \"rows\", \"type\": \"dense\", \"out_features\": 32},"
+                                   "{\"name\": \"sum\", \"type\": \"add\", \"inputs\": [\"0\", \"rows\"]},"
+                                   "{\"name\": \"token\", \"type\": \"slice\", \"axis\": 1, \"stop\": 1}",
+                                   "token", &input);
+    const cinfer_options options = {.backend = CI_NATIVE, .precision = CI_FP16};
+    ci_context context = gpu_of(80, 1);
+    ci_plan *plan = plan_of(model, &options, &context, &input);
+    check_steps(plan);
+    double flops = 0;
+    for (int i = 0; i < plan->step_count; i++)
+        flops += ci_step_flops(plan->steps[i]);
+    assert_int_equal((int)flops, 2 * 4 * 32 * 32);
+    ci_plan_free(plan);
+    cinfer_model_free(model);
+}
+
 /* The most blocks that any offer puts in a cluster. */
 static long widest_cluster(int most_cluster) {
     const cinfer_tensor input = {.rank = 4, .shape = {1, 1024, 7, 7}};
@@ -113,8 +132,8 @@ static void clusters_fit_the_device(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(branchy_graphs_are_covered),
-                                       cmocka_unit_test(a_scaled_branch_meets_a_shortcut),
-                                       cmocka_unit_test(clusters_fit_the_device)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(branchy_graphs_are_covered), cmocka_unit_test(a_scaled_branch_meets_a_shortcut),
+        cmocka_unit_test(only_the_slice_is_computed), cmocka_unit_test(clusters_fit_the_device)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -99,6 +99,12 @@ CI_DEVICE void load_bytes(uint32_t to, const void *from, int bytes, uint32_t bar
     CI_PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
            "l"(from), "r"(bytes), "r"(barrier));
 }
+// One read fills the same place in both blocks of a cluster, and counts towards the same barrier in each.
+CI_DEVICE void load_bytes_for_two(uint32_t to, const void *from, int bytes, uint32_t barrier) {
+    CI_PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+           "%4;" ::"r"(to),
+           "l"(from), "r"(bytes), "r"(barrier), "h"((uint16_t)3));
+}
 CI_DEVICE void prefetch_box(const CUtensorMap &map, int x, int y) {
     CI_PTX("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1,%2}];" ::"l"(&map), "r"(x), "r"(y));
 }
@@ -166,6 +172,7 @@ CI_DEVICE void wgmma_wait() {
 #define CI_SUMS_64(c) CI_D32(c, 0)
 #define CI_SUMS_96(c) CI_SUMS_64(c), CI_D16(c, 32)
 #define CI_SUMS_128(c) CI_SUMS_64(c), CI_D32(c, 32)
+#define CI_SUMS_144(c) CI_SUMS_128(c), CI_D4(c, 64), CI_D4(c, 68)
 #define CI_SUMS_160(c) CI_SUMS_128(c), CI_D16(c, 64)
 #define CI_SUMS_192(c) CI_SUMS_128(c), CI_D32(c, 64)
 #define CI_SUMS_256(c) CI_SUMS_192(c), CI_D32(c, 96)
@@ -192,9 +199,9 @@ CI_DEVICE void wgmma_wait() {
     else                                                                                                               \
         CI_WGMMA_AS(n, "k32.s32.u8.s8", add, operands, "+r", __VA_ARGS__)
 
-// d[64 x n] = a[64 x k] * b[n x k]' + (add ? d : 0), where k elements are 32 bytes and n is 16, 256, or a multiple of
-// 32 up to 192. `b` is a descriptor; `a` is one too, or each warp's 16 rows as mma holds them. With B_TRANSPOSED, b is
-// stored as [k x n]. For qu8, b is q8; or a is, if they are SWAPPED.
+// d[64 x n] = a[64 x k] * b[n x k]' + (add ? d : 0), where k elements are 32 bytes and n is 16, 144, 256, or a multiple
+// of 32 up to 192. `b` is a descriptor; `a` is one too, or each warp's 16 rows as mma holds them. With B_TRANSPOSED, b
+// is stored as [k x n]. For qu8, b is q8; or a is, if they are SWAPPED.
 #define CI_WGMMA(n, sums, i0, i1, i2, i3, i4, i5, i6)                                                                  \
     template <class T, bool SWAPPED = false, class Sum>                                                                \
     CI_DEVICE void wgmma(Sum(&d)[n / 2], uint64_t a, uint64_t b, int add) {                                            \
@@ -211,6 +218,7 @@ CI_WGMMA(32, CI_TEN() "%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22)
 CI_WGMMA(64, CI_TO_30 "%30,%31", 32, 33, 34, 35, 36, 37, 38)
 CI_WGMMA(96, CI_TO_30 CI_TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47", 48, 49, 50, 51, 52, 53, 54)
 CI_WGMMA(128, CI_TO_60 "%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70)
+CI_WGMMA(144, CI_TO_60 CI_TEN(6) "%70,%71", 72, 73, 74, 75, 76, 77, 78)
 CI_WGMMA(160, CI_TO_60 CI_TEN(6) "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79", 80, 81, 82, 83, 84, 85, 86)
 CI_WGMMA(192, CI_TO_90 "%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101, 102)
 CI_WGMMA(256, CI_TO_120 "%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133, 134)

@@ -24,3 +24,14 @@ CI_DEVICE void clear_sums(T (&sums)[N]) {
         else
             pin(sums[i] = 0);
 }
+
+// Calls `use` with the index as a template argument, so that a rolled loop can read a part of such an array.
+template <int FIRST, int END, class Use>
+CI_DEVICE void on_index(int index, Use use) {
+    if constexpr (FIRST + 1 == END)
+        use.template operator()<FIRST>();
+    else if (index < (FIRST + END) / 2)
+        on_index<FIRST, (FIRST + END) / 2>(index, use);
+    else
+        on_index<(FIRST + END) / 2, END>(index, use);
+}

@@ -92,7 +92,7 @@ const ci_cost_model ci_throughput_cost = {"product_throughput", throughput_estim
 
 /* ---------------------------------------------------------------- product_latency */
 
-/* Its loads leave out the weights that come before the wait. Its own work is 1 if it has absorbed a layer norm. */
+/* Its loads leave out the weights that come before the wait. Its own work is 1 if it finds a layer norm's moments. */
 static const ci_rate latency_rates[] = {
     {"start", 1.55},
     {"math", 0.975},

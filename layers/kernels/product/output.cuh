@@ -11,10 +11,9 @@ struct Output {
     int pixels, channels;
     ci_activation activation;
     ci_residual_place residual_place;
-    const float *spreads; // or null: see spreads.cuh
     ci_scaling scaling;
 
-    // All but `shift`, `spreads` and `scaling`, once the tensors have their places.
+    // All but `shift` and `scaling`, once the tensors have their places.
     static Output of(const ci_product &p) {
         return {ci_pixels_data(p.output), ci_pixels_data(p.residual), nullptr,        p.output.pitch,
                 p.residual.pitch,         (int)ci_product_pixels(&p), p.out_channels, p.activation,

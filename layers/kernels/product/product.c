@@ -253,10 +253,14 @@ bool ci_product_match_shortcut(ci_step *step, ci_product *product, ci_product *s
     return false;
 }
 
+static bool is_absorbable_norm(const ci_node *node) {
+    return ci_node_is(node, "layer_norm") && node->tensor.dtype != CI_F32 &&
+           ci_node_is(ci_sole_reader(node), "dense") && ci_layer_norm_task_of(node).rows <= 1;
+}
+
 bool ci_product_match_norm(ci_step *step, ci_product *product) {
     ci_node *norm = product->input.node;
-    if (!ci_node_is(product->head, "dense") || product->head->tensor.dtype == CI_F32 ||
-        !ci_node_is(norm, "layer_norm") || !ci_sole_reader(norm) || ci_layer_norm_task_of(norm).rows > 1)
+    if (!is_absorbable_norm(norm))
         return false;
     const ci_pixels input = as_pixels(step, norm->inputs[0], norm, product->in_channels);
     if (!input.node || !ci_cover(step, norm))
@@ -264,6 +268,25 @@ bool ci_product_match_norm(ci_step *step, ci_product *product) {
     product->input = input;
     product->norm = norm;
     return true;
+}
+
+const ci_node *ci_product_next_norm(const ci_step *step, const ci_product *product) {
+    const int channels = product->out_channels;
+    if (product->norm || product->groups > 1 || channels % 8 || ci_product_is_quantized(product) ||
+        step->node->is_fixed)
+        return NULL;
+    for (ci_node *seen = product->output.node, *view; seen; seen = view) {
+        view = NULL;
+        for (int i = 0; i < seen->reader_count; i++) {
+            ci_node *reader = seen->readers[i];
+            if (is_absorbable_norm(reader) && seen->tensor.shape.dims[seen->tensor.shape.rank - 1] == channels &&
+                as_pixels(step, seen, reader, channels).pitch == product->output.pitch)
+                return reader;
+            if (keeps_places(reader) && reader->offset == seen->offset)
+                view = reader;
+        }
+    }
+    return NULL;
 }
 
 const ci_node *ci_product_source(ci_step *step, const ci_product *product) {

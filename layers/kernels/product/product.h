@@ -65,6 +65,9 @@ bool ci_product_match_shortcut(ci_step *step, ci_product *product, ci_product *s
  * divide each pixel's sums by sqrt(variance + eps) of that pixel's input. */
 bool ci_product_match_norm(ci_step *step, ci_product *product);
 
+/* The layer norm that reads a product's 16-bit output pixel by pixel, if a dense layer could absorb it; or NULL. */
+const ci_node *ci_product_next_norm(const ci_step *step, const ci_product *product);
+
 /* For a kernel that reads any strides and element type: covers the copy that would convert the product's input, if
  * there is one, and gives the node to read. */
 const ci_node *ci_product_source(ci_step *step, const ci_product *product);

@@ -4,9 +4,11 @@
 //
 // A team of warps takes a tile through a ring of stages. Where tiles are few, a block has several teams, each with a
 // part of the sum and a ring of its own; and several blocks can share a sum, whose parts a second kernel then adds.
+// Where a pointwise product's tiles are many, a block is persistent: see mma_persistent.cuh.
 #pragma once
 
 #include "kernels/parts/schedule.cuh"
+#include "kernels/product/moments.cuh"
 #include "kernels/product/tiles.cuh"
 
 namespace mma_product {
@@ -37,6 +39,7 @@ struct Params {
     // into L2.
     const char *next_weights;
     int next_bytes, prefetching_blocks;
+    MomentTable input_moments, output_moments;
 };
 
 // Of 16 bits; floats on tensor cores; floats on plain cores; integers of 8 bits.
@@ -46,6 +49,7 @@ struct Tile {
     int m, n, warps_down, warps_across, teams, stages;
     int types;
     int blocks; // that must fit in a multiprocessor's registers
+    bool persistent;
 
     __host__ __device__ constexpr int team_threads() const { return 32 * warps_down * warps_across; }
     __host__ __device__ constexpr int stage_bytes() const { return (m + n) * CI_ROW_BYTES; }
@@ -54,10 +58,11 @@ struct Tile {
     __host__ __device__ constexpr int blocks_on(int arch) const {
         return arch < 80 && blocks * team_threads() > 256 ? blocks - 1 : blocks;
     }
-    // With this many warps on a multiprocessor, there are no registers to load a slice ahead, and no need.
+    // With this many warps on a multiprocessor, there are no registers to load a slice ahead, and no need. Nor are
+    // there any for a norm's moments.
     __host__ __device__ constexpr bool is_crowded_on(int arch) const { return blocks_on(arch) * team_threads() >= 384; }
     __host__ __device__ constexpr bool runs_on(int arch) const {
-        return arch >= 80 || m * n + 32 * (m + n) <= 152 * team_threads();
+        return arch >= 80 || (!persistent && m * n + 32 * (m + n) <= 152 * team_threads());
     }
 };
 
@@ -77,6 +82,7 @@ constexpr Tile TILES[] = {
     {64, 32, 2, 1, 4, 2, PAIRS | WORDS | BYTES, 1},
     {32, 32, 1, 1, 4, 3, PAIRS | WORDS | PLAIN | BYTES, 1},
     {16, 32, 1, 1, 4, 4, PAIRS | WORDS | PLAIN, 1},
+    {128, 128, 2, 2, 1, 3, PAIRS | WORDS | BYTES, 2, true},
 };
 
 template <class T>

@@ -3,7 +3,7 @@
 
 #include "kernels/parts/fragments.cuh"
 #include "kernels/product/sm80/mma_fetch.cuh"
-#include "kernels/product/warp_tile.cuh"
+#include "kernels/product/sm80/mma_persistent.cuh"
 
 namespace mma_product {
 
@@ -47,6 +47,7 @@ CI_DEVICE void compute(const Params &q) {
     constexpr int THREADS = TILE.team_threads(), STAGES = TILE.stages_on(CI_ARCH), STAGE_BYTES = TILE.stage_bytes();
     constexpr int MI = TILE.m / TILE.warps_down / 16, NI = TILE.n / TILE.warps_across / 8,
                   SLICES = Fragments<T, MI, NI>::SLICES;
+    constexpr bool CROWDED = TILE.is_crowded_on(CI_ARCH), MOMENTS = Element<T>::PAIRED && !CROWDED;
     const int block_warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     const int team = TILE.teams > 1 ? block_warp / (THREADS / 32) : 0, warp = block_warp % (THREADS / 32),
               thread = threadIdx.x % THREADS;
@@ -58,10 +59,6 @@ CI_DEVICE void compute(const Params &q) {
     const int warp_row = warp % TILE.warps_down * MI * 16, warp_column = warp / TILE.warps_down * NI * 8;
     const int channel = group * q.group_out + first_column + warp_column + lane % 4 * 8,
               end = (group + 1) * q.group_out;
-    const auto pixel_of = [&](int row) {
-        const int pixel = first_pixel + warp_row + lane / 4 + 8 * row;
-        return pixel < q.output.pixels ? pixel : -1;
-    };
     const uint32_t ring = shared_address(shared_memory()) + team * q.ring_bytes;
     const auto after = [&](uint32_t stage) {
         return stage + 2 * STAGE_BYTES > ring + q.ring_bytes ? ring : stage + STAGE_BYTES;
@@ -77,10 +74,11 @@ CI_DEVICE void compute(const Params &q) {
 #pragma unroll
     for (int step = 0; step < STAGES - 1; step++)
         fetcher.request_filters(ring + step * STAGE_BYTES, step < steps);
-    WarpTile<T, MI, NI> results;
+    WarpTile<T, MI, NI> results = {q.output, first_pixel + warp_row, channel, end};
+    const auto pixel_of = [&](int row) { return results.pixel_of(row); };
     [[maybe_unused]] int whole_sums[MI][NI][4] = {};
     if constexpr (!Element<T>::QUANTIZED)
-        results.start(q.output, channel, part == 0);
+        results.start(part == 0);
     fetcher.locate(fetcher.source_of(first_step));
     wait_for_inputs();
     release_next_kernel();
@@ -101,9 +99,9 @@ CI_DEVICE void compute(const Params &q) {
                 prefetch_line((const char *)q.output.residual + (pixel_of(row) * q.output.residual_pitch + channel) *
                                                                     (q.output.scaling.residual == CI_F16 ? 2 : 1));
     } else if (part == 0) {
-        results.add_residual(q.output, channel, end, pixel_of);
-        if (Element<T>::PAIRED)
-            results.offset_spreads(q.output, pixel_of);
+        results.add_residual();
+        if (MOMENTS && q.input_moments.data)
+            results.take_moments(q.input_moments);
     }
     fetcher.template land<STAGES - 2>(ring, steps > 0);
     fetcher.trim(ring, first_step);
@@ -117,7 +115,7 @@ CI_DEVICE void compute(const Params &q) {
         fragments[slice % 2].load(reading + warp_row * CI_ROW_BYTES, reading + (TILE.m + warp_column) * CI_ROW_BYTES,
                                   slice);
     };
-    constexpr bool AHEAD = !TILE.is_crowded_on(CI_ARCH);
+    constexpr bool AHEAD = !CROWDED;
     if (AHEAD)
         load(0);
 #pragma unroll 1
@@ -156,9 +154,8 @@ CI_DEVICE void compute(const Params &q) {
     }
 
     // Finish.
-#pragma unroll
-    for (int i = 0; Element<T>::QUANTIZED && i < MI * NI * 4; i++)
-        results.sums[i / 4 / NI][i / 4 % NI][i % 4] = (float)whole_sums[i / 4 / NI][i / 4 % NI][i % 4];
+    if constexpr (Element<T>::QUANTIZED)
+        results.convert(whole_sums);
     if constexpr (TILE.teams > 1) {
         meet();
         join_teams<TILE.teams, THREADS>(results.sums, team, q.ring_bytes);
@@ -166,7 +163,7 @@ CI_DEVICE void compute(const Params &q) {
             return;
     }
     if (!q.partials)
-        return results.finish(q.output, channel, end, pixel_of);
+        return results.finish(MOMENTS && q.input_moments.data, MOMENTS ? q.output_moments : MomentTable{});
     results.for_row_pairs([&](int row) {
 #pragma unroll
         for (int i = 0; i < NI; i++) {
@@ -183,7 +180,11 @@ template <class T, int I>
 __global__ __launch_bounds__(TILES[I].teams *TILES[I].team_threads(),
                              TILES[I].blocks_on(CI_ARCH)) void multiply(const __grid_constant__ Params q) {
     constexpr Tile TILE = TILES[I];
-    if constexpr (Element<T>::MULTIPLIED && TILE.runs_on(CI_ARCH))
+    if constexpr (!Element<T>::MULTIPLIED || !TILE.runs_on(CI_ARCH))
+        return;
+    else if constexpr (TILE.persistent)
+        compute_persistently<T, I>(q);
+    else
         compute<T, I>(q);
 }
 

@@ -1,6 +1,5 @@
 // The host side of mma.cuh.
 #include "kernels/product/any/patches.cuh"
-#include "kernels/product/any/spreads.cuh"
 #include "kernels/product/sm80/mma.cuh"
 
 using namespace mma_product;
@@ -42,6 +41,16 @@ bool suits(const ci_product &p) {
            (double)p.batch * p.in_h * p.in_w * (double)p.input.pitch / lanes_of(p) < INT32_MAX;
 }
 
+bool suits_persistent(const State &s, const Tile &tile) {
+    const ci_product &p = s.main;
+    return ci_product_is_pointwise(&p) && p.groups == 1 && !s.shortcut.head && p.in_channels % (8 * lanes_of(p)) == 0 &&
+           ci_product_pixels(&p) >= tile.m;
+}
+
+int resident_blocks(const ci_device &device, const Tile &tile) {
+    return (int)ci_min(device.multiprocessor_shared_bytes / (tile.stages * tile.stage_bytes()), tile.blocks);
+}
+
 Source source_of(const ci_product &p, const void *data) {
     const int lanes = lanes_of(p), group_in = p.in_channels / p.groups, tap_pieces = (int)ci_ceil_div(group_in, lanes);
     return {(const uint4 *)data,
@@ -80,6 +89,10 @@ struct Layout {
         partial_bytes =
             v.splits > 1 ? v.splits * ci_product_pixels(&p) * ci_round_up(p.out_channels, 8) * sizeof(float) : 0;
         shape = {dim3((unsigned)tiles, v.splits), tile.teams * tile.team_threads(), tile.teams * ring_bytes};
+        if (const ci_device &device = step->context->device; tile.persistent) {
+            shape.grid.x = (unsigned)ci_min(tiles, resident_blocks(device, tile) * device.multiprocessors);
+            shape.shared_bytes = tile.stages * tile.stage_bytes();
+        }
     }
 };
 
@@ -96,7 +109,9 @@ double estimate(ci_step *step, const State &s, const Variant &v) {
                                                             : PAIRS;
     const bool last_resort = type == BYTES && tile.n == 32; // no plainer kernel takes 8 bits
     if (!(tile.types & type) || !tile.runs_on(device.arch) || l.shape.shared_bytes > device.shared_bytes ||
-        l.tiles > INT32_MAX || (s.main.norm && v.splits > 1) || (tile.n > 32 && tile.n >= 2 * group_out) ||
+        l.tiles > INT32_MAX || (s.main.norm && (v.splits > 1 || tile.is_crowded_on(device.arch))) ||
+        (tile.persistent && (!suits_persistent(s, tile) || v.splits > 1 || l.tiles <= l.shape.grid.x)) ||
+        (tile.n > 32 && tile.n >= 2 * group_out) ||
         (tile.teams == 1 && !last_resort && tile.m >= 2 * ci_max(ci_product_pixels(&s.main), 64)) ||
         (parts > 1 && (parts > steps_of(s) || l.tiles * v.splits > 8 * device.multiprocessors)))
         return INFINITY;
@@ -116,7 +131,9 @@ double estimate(ci_step *step, const State &s, const Variant &v) {
     work[CI_WORK_STEPS] = l.part_steps, work[CI_WORK_STAGES] = tile.stages_on(device.arch),
     work[CI_WORK_SPLITS] = v.splits;
     work[CI_WORK_OTHER_TIME] =
-        s.patches.cost(step) + spread_cost(step, s.main) + (double)l.partial_bytes / device.rates.bytes;
+        s.patches.cost(step) + measuring_cost(step, s.main) + (double)l.partial_bytes / device.rates.bytes;
+    if (constexpr double LEANER = 0.85; tile.persistent)
+        work[CI_WORK_MATH] *= LEANER, work[CI_WORK_LOADS] *= LEANER;
     return ci_estimate(&ci_mma_cost, work);
 }
 
@@ -146,10 +163,18 @@ void offer_best(ci_step *step, State &s) {
         if (!best)
             return;
         const Tile &tile = TILES[(s.variant = *best).tile];
-        step->scratch_bytes =
-            ci_round_up(s.patches.bytes() + spread_bytes(s.main), 256) + Layout(step, s, *best).partial_bytes;
-        ci_offer_variant(step, estimate(step, s, *best), "%dx%dx%d warps %d split %dx%d%s", tile.m, tile.n, tile.stages,
-                         tile.team_threads() / 32, tile.teams, best->splits, best->plain ? " plain" : "");
+        step->scratch_bytes = s.main.norm ? moment_bytes(step, s.main)
+                                          : ci_round_up(s.patches.bytes(), 256) + Layout(step, s, *best).partial_bytes;
+        offer_moments(step, s.main,
+                      best->splits > 1 || tile.is_crowded_on(device.arch)
+                          ? 0
+                          : ci_ceil_div(s.main.out_channels, tile.n / tile.warps_across));
+        ci_offer_variant(step, estimate(step, s, *best), "%dx%dx%d warps %d split %dx%d%s%s", tile.m, tile.n,
+                         tile.stages, tile.team_threads() / 32, tile.teams, best->splits,
+                         best->plain       ? " plain"
+                         : tile.persistent ? " stays"
+                                           : "",
+                         step->needs_moments ? " fed" : "");
         had_plain |= best->plain;
         best->cost = INFINITY;
     }
@@ -170,6 +195,8 @@ void propose(ci_step *step) {
     if (!s.patches.source && ci_product_match_shortcut(step, &s.main, &s.shortcut)
             ? suits(s.shortcut)
             : ci_product_match_norm(step, &s.main) && suits(s.main))
+        offer_best(step, s);
+    if (suits(s.main) && expect_moments(step, s.main))
         offer_best(step, s);
 }
 
@@ -195,7 +222,7 @@ cinfer_status prepare(ci_step *step) {
                 .groups = Divisor::of(p.groups)};
     s.params.ragged = !ci_product_is_quantized(&p) && // any integer times a weight of 0 is 0
                       (p.in_channels % lanes_of(p) || (s.shortcut.head && s.shortcut.in_channels % lanes_of(p)));
-    s.params.output.spreads = spreads_of(step, p);
+    s.params.input_moments = MomentTable::of_input(step, p), s.params.output_moments = MomentTable::of_output(step, p);
     s.params.prefetching_blocks = (int)ci_min(l.tiles, step->context->device.multiprocessors);
     if (s.shortcut.head)
         s.params.sources[1] = source_of(s.shortcut, ci_pixels_data(s.shortcut.input));
@@ -215,7 +242,7 @@ cinfer_status run(ci_step *step) {
         return enqueue<T>(step, s.variant.tile, Layout(step, s, s.variant).shape, s.params);
     };
     CI_TRY(s.patches.gather(step));
-    CI_TRY(measure_spreads(step, s.main));
+    CI_TRY(measure_moments(step, s.main));
     if (ci_product_is_quantized(&s.main))
         return with_type<q8, qu8>(ci_product_input_type(&s.main), enqueue_as);
     return s.variant.plain ? with_type<float>(step->node->tensor.dtype, enqueue_as)

@@ -3,12 +3,14 @@
 // have to come.
 #pragma once
 
-#include "kernels/product/sm90/moments.cuh"
+#include "kernels/product/moments.cuh"
+#include "kernels/product/sm90/operands.cuh"
 
 namespace {
 
-constexpr int MOST_STAGES = 24, BARRIER_BYTES = 1024, MOST_SPLITS = 8;
-constexpr int UNIT_BYTES = 512; // of a split sum: four floats from each lane
+constexpr int MOST_STAGES = 24, SHORT_RING = 4, BARRIER_BYTES = 1024, MOST_SPLITS = 8;
+constexpr int LEAST_PAIRED = 96; // filters in a tile
+constexpr int UNIT_BYTES = 512;  // of a split sum: four floats from each lane
 // One warp takes 0.2 microseconds to issue a step's loads, longer than most tiles take to multiply it. A ring that
 // wraps must have as many stages as loaders, or one of them could mistake a phase.
 constexpr int LOADERS = 3, LOADER_REGISTERS = 24;
@@ -18,11 +20,12 @@ enum Kind { WHOLE, SPLIT, NORMED }; // the last has absorbed a layer norm, and h
 struct Params {
     Operands operands;
     Output output;
+    MomentTable moments; // of the input if it is NORMED, which finds them itself without a table; else of the output
     Divisor splits, columns;
-    int spacers;              // in clusters: see count_spacers
-    int stages, inbox_units;  // the latter from each block of the cluster
-    float inverse_count, eps; // of a norm
-    bool eager;               // lets the next kernel start even before the one ahead has ended
+    int spacers;             // in clusters: see count_spacers
+    int stages, inbox_units; // the latter from each block of the cluster
+    bool eager;              // lets the next kernel start even before the one ahead has ended
+    int pairs;               // of tiles, one above the other, that load their weights together
 };
 
 // After these come the stages, each a tile's pixels and then its weights, and then the inbox for a split sum's parts.
@@ -38,7 +41,8 @@ __host__ __device__ constexpr int blocks_by_registers(int element_bytes, int m, 
 }
 
 #if CI_HOPPER
-// One block's work. blockIdx is (part of the sum, tile). A warpgroup takes 64 pixels, and one more loads.
+// One block's work. blockIdx is (part of the sum, tile), or (one of a pair, pair). A warpgroup takes 64 pixels, and one
+// more loads.
 //
 // Results are dealt out in units: 8 pixels of one warp, with WIDTH adjacent channels in each lane. Unit u is number
 // u / WARPS of warp u % WARPS, and block u % splits finishes it. A warp's units go through its two halves of pixels,
@@ -55,9 +59,14 @@ struct Block {
     static constexpr int WORDS = WIDTH * sizeof(Result) / 4;        // of a unit; half as many if the output has 8 bits
 
     const Params &p;
-    const int warp, lane = threadIdx.x % 32, rank = blockIdx.x, splits = KIND == SPLIT ? p.splits.value : 1;
-    const int tile = blockIdx.y - p.spacers, row = p.columns.quotient(tile);
-    const int first_channel = (tile - row * p.columns.value) * BN, first_pixel = row * BM;
+    const int warp, lane = threadIdx.x % 32, rank = KIND == SPLIT ? blockIdx.x : 0,
+                    splits = KIND == SPLIT ? p.splits.value : 1;
+    const int number = blockIdx.y - p.spacers;
+    static constexpr bool MAY_PAIR = Element<T>::PAIRED && KIND != SPLIT && BN >= LEAST_PAIRED;
+    const bool paired = MAY_PAIR && number < p.pairs;
+    const int tile = !MAY_PAIR || paired ? number : number * gridDim.x + blockIdx.x, line = p.columns.quotient(tile);
+    const int row = paired ? 2 * line + blockIdx.x : line;
+    const int first_channel = (tile - line * p.columns.value) * BN, first_pixel = row * BM;
     const int first_step = p.splits.quotient(rank * p.operands.steps);
     const int steps = p.splits.quotient((rank + 1) * p.operands.steps) - first_step;
     const int ahead = min(steps, p.stages); // steps whose weights come before the wait
@@ -83,7 +92,11 @@ struct Block {
         Ring ring = new_ring();
         const int first = own < LOADERS ? own : steps;
         const auto load_weights = [&](int step, int index) {
-            load_bytes(stage(index) + BM * ROW_BYTES, weights_at(step), BN * ROW_BYTES, ring.full(index));
+            if (const int half = blockIdx.x * BN / 2 * ROW_BYTES; paired)
+                load_bytes_for_two(stage(index) + BM * ROW_BYTES + half, weights_at(step) + half, BN / 2 * ROW_BYTES,
+                                   ring.full(index));
+            else
+                load_bytes(stage(index) + BM * ROW_BYTES, weights_at(step), BN * ROW_BYTES, ring.full(index));
         };
 
         // Before the wait: weights.
@@ -182,24 +195,34 @@ struct Block {
     }
 
     // `factors` scale the lane's two rows, for a norm.
-    __device__ __forceinline__ void multiply(Sum (&sums)[BN / 2], float (&factors)[2]) const {
-        Moments moments;
+    __device__ __forceinline__ void multiply(Sum (&sums)[BN / 2], float2 &factors) const {
+        Moments moments =
+            KIND == NORMED && p.moments.data ? Moments::load(p.moments, first_pixel + 16 * warp) : Moments{};
         Ring ring = new_ring();
+        // A short ring waits for its loads, so each stage is freed as soon as it can be, though the products then
+        // pause. Small tiles always have room for a long one.
+        const int hurried = BM + BN > 128 && (p.stages <= SHORT_RING || paired) ? steps - ahead : 0;
         clear_sums(sums);
         for (int step = 0, previous = 0; step < steps; step++, ring.next()) {
             ring.await();
             multiply_step<T>(sums, stage(ring.index) + warp / 4 * 64 * ROW_BYTES, stage(ring.index) + BM * ROW_BYTES,
                              step);
             if constexpr (KIND == NORMED)
-                moments.add<T>(shared_memory() + stage_at(ring.index) + warp * 16 * ROW_BYTES);
+                if (!p.moments.data)
+                    moments.add_stage<T>(shared_memory() + stage_at(ring.index) + warp * 16 * ROW_BYTES);
+            if (step < hurried) {
+                wgmma_wait<0>();
+                ring.release(ring.index);
+                if (paired && lane == 0)
+                    arrive_in_block(in_block(ring.empty(ring.index), 1 - blockIdx.x));
+                continue;
+            }
             wgmma_wait<1>();
-            if (step > 0 && steps > ahead)
+            if (step > 0 && steps > ahead && !hurried)
                 ring.release(previous);
             previous = ring.index;
         }
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            factors[i] = KIND == NORMED ? moments.factor(i, p.inverse_count, p.eps) : 1;
+        factors = KIND == NORMED ? moments.factors(p.moments) : make_float2(1, 1);
         wgmma_wait<0>();
         pin_all(sums);
     }
@@ -237,6 +260,22 @@ struct Block {
         }
     }
 
+    // All of a warp's units lie in the same 16 rows, and as many warps have those rows as the sum has parts.
+    __device__ __forceinline__ void store_moments(const Results &r, const uint32_t (&words)[FINISHED * WORDS]) const {
+        Moments moments;
+#pragma unroll
+        for (int i = 0; i < FINISHED * WORDS; i++) {
+            const uint32_t word = r.offsets[i / WORDS] != ~0u ? words[i] : 0;
+            if (KIND == SPLIT ? finished_unit(i / WORDS) / WARPS % 2 : i / WORDS % 2)
+                moments.add<T>(1, word);
+            else
+                moments.add<T>(0, word);
+        }
+        const int unit = finished_unit(0);
+        Moments::store(p.moments, first_pixel + unit % WARPS * 16, first_channel / BN * splits + unit / WARPS,
+                       moments.share());
+    }
+
     __device__ __forceinline__ void store(Results &r) const {
         uint32_t words[FINISHED * WORDS];
         const auto give_residual = [&]<class R>(R, uint32_t *to) {
@@ -265,6 +304,9 @@ struct Block {
                 p.output.activation, place, r.values, [&](uint32_t *to) { give_residual(T(), to); }, words);
             store_words(T());
         }
+        if constexpr (Element<T>::PAIRED && KIND != NORMED)
+            if (p.moments.data)
+                store_moments(r, words);
     }
 
     __device__ __forceinline__ void compute() const {
@@ -288,7 +330,7 @@ struct Block {
             aim(targets);
 
         Sum sums[BN / 2];
-        float factors[2];
+        float2 factors;
         multiply(sums, factors);
         if constexpr (KIND == SPLIT) {
             send(sums, targets);
@@ -296,7 +338,7 @@ struct Block {
         } else {
 #pragma unroll
             for (int i = 0; i < FINISHED * WIDTH; i++)
-                results.add(i, (float)sums[sum_index(i / WIDTH, i % WIDTH)] * factors[i / WIDTH % 2]);
+                results.add(i, (float)sums[sum_index(i / WIDTH, i % WIDTH)] * (i / WIDTH % 2 ? factors.y : factors.x));
         }
         store(results);
     }
@@ -313,13 +355,15 @@ __global__ __launch_bounds__(2 * BM + 128,
     if ((int)blockIdx.y < p.spacers)
         return wait_for_inputs();
     const Block<T, BM, BN, KIND> block = {p, (int)__shfl_sync(~0u, threadIdx.x / 32, 0)};
-    Ring::init(shared_as<Barriers>().stages, block.WARPS);
+    Ring::init(shared_as<Barriers>().stages, block.WARPS << block.paired);
     if (KIND == SPLIT && threadIdx.x == 64)
         barrier_init(block.inbox_full(), 2 * BM + 1);
     barrier_init_fence();
     __syncthreads();
     if (KIND == SPLIT)
         cluster_arrive_relaxed();
+    if (block.paired)
+        cluster_arrive_relaxed(), cluster_wait();
     if (block.warp < block.WARPS) {
         grow_registers<(AT_FIRST + (AT_FIRST - LOADER_REGISTERS) / GROUPS) / 8 * 8>();
         block.compute();

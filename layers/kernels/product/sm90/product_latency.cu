@@ -1,6 +1,5 @@
 // The variants of latency_kernel.cuh, their estimates and their launch.
 #include "kernels/product/sm90/latency_kernel.cuh"
-#include "layer_norm/layer_norm.h"
 
 namespace {
 
@@ -29,7 +28,7 @@ struct State {
 Kind kind_of(const Sum &sum, const Variant &v) { return sum.main.norm ? NORMED : v.splits > 1 ? SPLIT : WHOLE; }
 
 struct Layout {
-    int steps, inbox_units, stages, resident;
+    int steps, inbox_units, stages, resident, pairs = 0;
     ci_launch_shape shape;
 
     Layout(const ci_step *step, const Sum &sum, const Variant &v) {
@@ -42,9 +41,21 @@ struct Layout {
         const int64_t tiles =
             ci_ceil_div(sum.main.out_channels, tile.n) * ci_ceil_div(ci_product_pixels(&sum.main), tile.m);
         shape = {dim3(v.splits, (unsigned)tiles), 2 * tile.m + 128, fixed + stages * stage_bytes, v.splits};
-        resident =
-            (int)ci_min((limit + 1024) / (ci_max(shape.shared_bytes, 0) + 1024),
-                        blocks_by_registers((int)ci_dtype_size(ci_product_weight_type(&sum.main)), tile.m, tile.n));
+        const int bytes = (int)ci_dtype_size(ci_product_weight_type(&sum.main));
+        resident = (int)ci_min((limit + 1024) / (ci_max(shape.shared_bytes, 0) + 1024),
+                               blocks_by_registers(bytes, tile.m, tile.n));
+        // Where a few rows of wide tiles fill the GPU, L2's bandwidth for their weights limits a long sum. An odd last
+        // row has no pairs.
+        constexpr int FEW_ROWS = 8;
+        const ci_device &device = step->context->device;
+        const int64_t columns = ci_ceil_div(sum.main.out_channels, tile.n);
+        if (device.most_cluster >= 2 && bytes == 2 && v.splits == 1 && ci_product_is_pointwise(&sum.main) &&
+            !sum.shortcut.head && tile.n >= LEAST_PAIRED && steps >= 2 * stages && tiles > columns &&
+            tiles <= FEW_ROWS * columns && tiles % 2 == 0 && tiles <= device.multiprocessors &&
+            2 * tiles > device.multiprocessors) {
+            pairs = (int)(tiles / columns / 2 * columns);
+            shape.grid = dim3(shape.cluster = 2, (unsigned)tiles / 2);
+        }
     }
 };
 
@@ -71,14 +82,14 @@ double estimate(ci_step *step, const Sum &sum, const Variant &v) {
     work[CI_WORK_BLOCKS] = blocks / (device.multiprocessors * usable);
     work[CI_WORK_LOADS] = transfer_time(step, (tile.m + tile.n * (l.steps > l.stages ? 1 : HELD_WEIGHTS)) * ROW_BYTES);
     work[CI_WORK_RESIDENT] = l.resident, work[CI_WORK_STEPS] = l.steps, work[CI_WORK_STAGES] = l.stages;
-    work[CI_WORK_SPLITS] = v.splits, work[CI_WORK_OWN] = sum.main.norm != nullptr;
+    work[CI_WORK_SPLITS] = v.splits, work[CI_WORK_OWN] = sum.main.norm && !step->needs_moments;
     work[CI_WORK_OTHER_TIME] = sum.patches.cost(step);
     return ci_estimate(&ci_latency_cost, work);
 }
 
 // Offers the few variants that promise most, each as it is and eager.
 void offer_best(ci_step *step, State &s) {
-    constexpr int OFFERS = 10, SHORT_SUM = 8;
+    constexpr int OFFERS = 10, SHORT_SUM = 8, SMALL_CLUSTER = 3;
     Variant all[2 * MOST_SPLITS * CI_COUNT(TILES)], *end = all;
     for (bool alone : {false, true})
         for (int splits = 1; splits <= ci_min(MOST_SPLITS, step->context->device.most_cluster); splits++)
@@ -92,11 +103,15 @@ void offer_best(ci_step *step, State &s) {
             return;
         const Variant &v = s.variant = *best;
         const double cost = estimate(step, s.sum, v),
-                     eager_gain = !v.alone && Layout(step, s.sum, v).steps <= SHORT_SUM ? 0.01 : -0.01;
+                     eager_gain = !v.alone && v.splits <= SMALL_CLUSTER && Layout(step, s.sum, v).steps <= SHORT_SUM
+                                      ? 0.01
+                                      : -0.01;
+        offer_moments(step, s.sum.main, ci_ceil_div(s.sum.main.out_channels, TILES[v.tile].n) * v.splits);
         for (bool eager : {false, true}) {
             s.params.eager = eager;
-            ci_offer_variant(step, cost - eager * eager_gain, "%dx%d split %d%s%s", TILES[v.tile].m, TILES[v.tile].n,
-                             v.splits, v.alone ? " alone" : "", eager ? " eager" : "");
+            ci_offer_variant(step, cost - eager * eager_gain, "%dx%d split %d%s%s%s%s", TILES[v.tile].m,
+                             TILES[v.tile].n, v.splits, Layout(step, s.sum, v).pairs ? " paired" : "",
+                             v.alone ? " alone" : "", eager ? " eager" : "", step->needs_moments ? " fed" : "");
         }
         best->cost = INFINITY;
     }
@@ -110,6 +125,8 @@ void propose(ci_step *step) {
     offer_best(step, s);
     if (c.residual.node ? s.sum.match_shortcut(step) : ci_product_match_norm(step, &c))
         offer_best(step, s);
+    if (expect_moments(step, c))
+        offer_best(step, s);
 }
 
 cinfer_status prepare(ci_step *step) {
@@ -117,14 +134,14 @@ cinfer_status prepare(ci_step *step) {
     const Layout l(step, s.sum, s.variant);
     s.params = {{},
                 Output::of(s.sum.main),
+                (s.sum.main.norm ? MomentTable::of_input : MomentTable::of_output)(step, s.sum.main),
                 Divisor::of(s.variant.splits),
                 Divisor::of(ci_ceil_div(s.sum.main.out_channels, TILES[s.variant.tile].n)),
                 0,
                 l.stages,
                 l.inbox_units,
-                1.f / s.sum.main.in_channels,
-                s.sum.main.norm ? ci_layer_norm_task_of(s.sum.main.norm).eps : 0,
-                s.params.eager};
+                s.params.eager,
+                l.pairs};
     CI_TRY(ci_product_scaling(step, &s.sum.main, &s.params.output.scaling));
     return s.params.operands.prepare(step, s.sum, TILES[s.variant.tile].m, CI_EIGHT_ADJACENT, &s.params.output.shift);
 }
@@ -144,8 +161,12 @@ cinfer_status run(ci_step *step) {
     CI_TRY(s.sum.patches.gather(step));
     const Layout l(step, s.sum, s.variant);
     ci_launch_shape shape = l.shape;
-    if (!step->graph_to_update && shape.cluster <= 2) // larger clusters don't go where the most room is
-        s.params.spacers = count_spacers(step, shape, l.resident) / shape.cluster;
+    // Larger clusters don't go where the most room is. A pair goes to two neighbouring multiprocessors, and single
+    // blocks ahead of it have left no such two bare.
+    const auto &ahead = step->context->latest_kernel;
+    const bool spread = l.pairs && ahead.cluster < 2 && 2 * ahead.blocks > step->context->device.multiprocessors;
+    if (!step->graph_to_update && shape.cluster <= 2)
+        s.params.spacers = spread ? 0 : count_spacers(step, shape, l.resident) / shape.cluster;
     shape.grid.y += s.params.spacers, shape.spacers = s.params.spacers * shape.cluster;
     return with_wgmma_type(step, [&]<class T>() {
         return with_index<CI_COUNT(TILES)>(s.variant.tile, [&]<int I>() { return launch_tile<T, I>(step, s, shape); });

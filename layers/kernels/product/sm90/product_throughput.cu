@@ -1,8 +1,8 @@
 // Hopper's kernel for large products: one persistent block on each multiprocessor. Its first warpgroup moves data, and
 // the other two take tiles in turn, so that one's epilogue runs under the other's wgmma.
-#include "kernels/product/any/spreads.cuh"
 #include "kernels/product/sm90/prologue.cuh"
 #include "kernels/product/sm90/slots.cuh"
+#include "kernels/product/sm90/tile_moments.cuh"
 
 namespace {
 
@@ -14,8 +14,8 @@ struct Params {
     bool paired;     // the two blocks of a cluster have the same pixels, and each loads half of them for both
     int stages, slots;
     int first_half_empty; // a tap's last step, if its second half lies past the channels; or -1
-    const float *spreads; // or null
-    int last_pixel;
+    MomentTable input_moments, output_moments;
+    int channels;
     Prologue prologue;
 };
 
@@ -23,17 +23,21 @@ struct Params {
 struct Barriers {
     RingBarriers<MOST_SLOTS> slots[2];
     RingBarriers<MOST_STAGES> stages;
+    RingBarriers<2> factors_ready;
     uint64_t may_start[2];
+    TileFactors factors;
 };
+constexpr int BYTES_BEFORE_STAGES = BARRIER_BYTES + sizeof(TileFactors);
 
 template <class T, int BM, int BN, bool PROLOGUE>
 __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_constant__ Params p) {
 #if CI_HOPPER
     constexpr int MI = BM / 64, NI = BN / SLOT_CHANNELS<T>, STAGE_BYTES = (BM + BN) * ROW_BYTES;
+    constexpr bool MAY_NORM = Element<T>::PAIRED && !PROLOGUE;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     const int consumer = warp < 4 ? warp - 1 : warp / 4 - 1; // the one that this warp is, or serves
     Barriers &barriers = shared_as<Barriers>();
-    const uint32_t stages = shared_address(&barriers) + BARRIER_BYTES;
+    const uint32_t stages = shared_address(&barriers) + BYTES_BEFORE_STAGES;
     const auto may_start = [&](int which) { return shared_address(barriers.may_start) + 8 * which; };
     const auto corner = [&](int turn) {
         uint32_t row = p.schedule.tile(turn);
@@ -47,11 +51,13 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
     };
     Slots slots(barriers.slots, stages + p.stages * STAGE_BYTES, p.slots, consumer);
     Ring ring(barriers.stages, p.stages);
+    const Ring factors(barriers.factors_ready, 2);
+    const bool normed = MAY_NORM && p.input_moments.data;
 
     Slots::init(barriers.slots);
     Ring::init(barriers.stages, p.paired ? 8 : 4);
     if (threadIdx.x < 2)
-        barrier_init(may_start(lane), 4);
+        barrier_init(may_start(lane), 4), barrier_init(factors.full(lane), 32), barrier_init(factors.empty(lane), 4);
     if (threadIdx.x == 32) {
         prefetch_map(p.operands.sources[0].map);
         prefetch_map(p.output.output);
@@ -91,6 +97,9 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                 return Place{&p.output, at.x + i / MI % NI * SLOT_CHANNELS<T>, at.y + i % MI * 64,
                              (i + 1) % (MI * NI) == 0};
             });
+        } else if (warp == 3 && normed) {
+            serve_factors<MI>(p.input_moments, barriers.factors, factors, p.schedule.tiles,
+                              [&](int turn) { return corner(turn).y; });
         }
     } else {
         grow_registers<232>();
@@ -102,14 +111,6 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
         typename Element<T>::Sum sums[MI][BN / 2];
         clear_sums(sums);
         for (int turn = first_turn, done = 0; turn < p.schedule.tiles; turn += turn_step, done++) {
-            // A lane asks for the spreads of a few of its warp's rows, long before they are needed.
-            float spreads[(MI + 1) / 2];
-#pragma unroll
-            for (int i = 0; i < CI_COUNT(spreads); i++) {
-                const int row = corner(turn).y + (2 * i + lane / 16) * 64 + warp % 4 * 16 + lane % 16;
-                spreads[i] = Element<T>::PAIRED && p.spreads ? p.spreads[min(row, p.last_pixel)] : 1;
-            }
-
             [[maybe_unused]] TilePrologue<T, BM> prologue = {p.prologue};
             if constexpr (PROLOGUE)
                 prologue.start(corner(turn).y);
@@ -150,19 +151,31 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
             const int channel = corner(turn).x;
             Constants<T> constants;
             constants.load(p.output, channel);
+            if (normed)
+                barrier_wait(factors.full(consumer), done % 2);
             wgmma_wait<0>();
             release(previous);
 
             // Finish.
             pin_all(sums);
             uint32_t words[16];
-            slots.finish(p.output, channel, constants, sums, words, [&](int i) {
-                const auto factor = [&](int row) {
-                    const float held = i < 2 ? spreads[0] : spreads[CI_COUNT(spreads) - 1];
-                    return fast_reciprocal(__shfl_sync(~0u, held, i % 2 * 16 + row + lane / 4));
-                };
-                return Element<T>::PAIRED && p.spreads ? make_float2(factor(0), factor(8)) : make_float2(1, 1);
-            });
+            float shares[MI] = {};
+            slots.finish(
+                p.output, channel, constants, sums, words,
+                [&](int i) {
+                    return normed ? barriers.factors.of[consumer][32 * i + threadIdx.x % 128 / 4] : make_float2(1, 1);
+                },
+                [&](int slot) {
+                    if constexpr (MAY_NORM)
+                        if (p.output_moments.data)
+                            add_moments<T>(shares, words, p.channels - channel - slot / MI * 64);
+                });
+            if (normed)
+                factors.release(consumer);
+            if (MAY_NORM && p.output_moments.data)
+#pragma unroll
+                for (int i = 0; i < MI; i++)
+                    Moments::store(p.output_moments, corner(turn).y + warp % 4 * 16 + 64 * i, channel / BN, shares[i]);
         }
     }
 #endif
@@ -220,9 +233,10 @@ void offer_tiles(ci_step *step, State &s) {
             3 * columns > 4 * ci_round_up(c.out_channels, 64))
             continue;
         s.params.paired = is_worth_pairing(step, s.sum, tile);
+        offer_moments(step, c, s.params.prologue.exists() ? 0 : columns / tile.n);
         // Short sums want their memory for slots, long ones for stages.
         for (int slots : {s.sum.steps() > 8 ? 1 : 6, 2, 4}) {
-            const int room = device.shared_bytes - BARRIER_BYTES - 2 * slots * SLOT_BYTES;
+            const int room = device.shared_bytes - BYTES_BEFORE_STAGES - 2 * slots * SLOT_BYTES;
             s.params.slots = slots;
             s.params.stages = (int)ci_min(room / ((tile.m + tile.n) * ROW_BYTES), MOST_STAGES);
             double *work = describe_tile(step, c, tile.m, tile.n, device.rates.flops[ci_arithmetic_of(c.head)]);
@@ -230,10 +244,10 @@ void offer_tiles(ci_step *step, State &s) {
             work[CI_WORK_STEPS] = s.sum.steps(), work[CI_WORK_STAGES] = s.params.stages;
             work[CI_WORK_LOADS] = fmax(work[CI_WORK_LOADS], unshared_loads(step, c, tile));
             work[CI_WORK_LOADS] *= s.params.prologue.exists() ? 1.3 : 1;
-            work[CI_WORK_OWN] = slots, work[CI_WORK_OTHER_TIME] = s.sum.patches.cost(step) + spread_cost(step, c);
+            work[CI_WORK_OWN] = slots, work[CI_WORK_OTHER_TIME] = s.sum.patches.cost(step) + measuring_cost(step, c);
             if (s.params.stages >= 2)
-                ci_offer_variant(step, ci_estimate(&ci_throughput_cost, work), "%dx%d slots %d%s", tile.m, tile.n,
-                                 slots, s.params.paired ? " paired" : "");
+                ci_offer_variant(step, ci_estimate(&ci_throughput_cost, work), "%dx%d slots %d%s%s", tile.m, tile.n,
+                                 slots, s.params.paired ? " paired" : "", step->needs_moments ? " fed" : "");
         }
     }
 }
@@ -246,9 +260,11 @@ void propose(ci_step *step) {
     if (!s.sum.patches.source && s.params.prologue.match(step, s.sum.main))
         return offer_tiles(step, s);
     if (s.sum.main.residual.node ? s.sum.match_shortcut(step) : ci_product_match_norm(step, &s.sum.main)) {
-        step->scratch_bytes = spread_bytes(s.sum.main);
+        step->scratch_bytes = moment_bytes(step, s.sum.main);
         offer_tiles(step, s);
     }
+    if (expect_moments(step, s.sum.main))
+        offer_tiles(step, s);
 }
 
 cinfer_status prepare(ci_step *step) {
@@ -256,7 +272,8 @@ cinfer_status prepare(ci_step *step) {
     const Tile &tile = TILES[s.tile];
     s.params.schedule = Schedule::of(step, tile_count(s.sum.main, tile));
     s.params.columns = Divisor::of(ci_ceil_div(s.sum.main.out_channels, tile.n));
-    s.params.spreads = spreads_of(step, s.sum.main), s.params.last_pixel = (int)ci_product_pixels(&s.sum.main) - 1;
+    s.params.input_moments = MomentTable::of_input(step, s.sum.main);
+    s.params.output_moments = MomentTable::of_output(step, s.sum.main), s.params.channels = s.sum.main.out_channels;
     const int64_t tap_bytes = s.sum.main.in_channels * ci_dtype_size(ci_product_weight_type(&s.sum.main));
     s.params.first_half_empty = (tap_bytes - 1) % ROW_BYTES < ROW_BYTES / 2 ? (int)(tap_bytes / ROW_BYTES) : -1;
     CI_TRY(s.params.prologue.prepare(step));
@@ -269,7 +286,7 @@ cinfer_status run(ci_step *step) {
     const ci_launch_shape shape = {blocks - blocks % cluster, PERSISTENT_THREADS, step->context->device.shared_bytes,
                                    cluster};
     CI_TRY(s.sum.patches.gather(step));
-    CI_TRY(measure_spreads(step, s.sum.main));
+    CI_TRY(measure_moments(step, s.sum.main));
     return with_wgmma_type(step, [&]<class T>() {
         return with_index<CI_COUNT(TILES)>(s.tile, [&]<int I>() {
             constexpr int M = TILES[I].m, N = TILES[I].n;

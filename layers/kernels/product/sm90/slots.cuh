@@ -86,6 +86,10 @@ struct Constants {
 
 // A slot is `full` once it is free or holds the residual, and `empty` once each warp has left its results in it.
 struct Slots {
+    struct Nothing {
+        __device__ void operator()(int) const {}
+    };
+
     Ring ring;
     uint32_t memory;
 
@@ -131,13 +135,14 @@ struct Slots {
 
     // Finishes a tile of MI by NI slots, column by column. row_factors(i) scales the lane's two rows in row i of the
     // slots. The last results also come back in `words`: in 8 or 16 bits, four registers for each 32 bytes, as wgmma
-    // takes its first operand.
+    // takes its first operand. finished(k) is called while they hold the k-th slot's.
     //
     // Unrolled, the loop would overflow the instruction cache. So each slot's sums move to the first one's registers
     // as they are scaled, and one copy of the epilogue serves all.
-    template <bool MAY_WIDEN = true, class T, class Sum, int MI, int COLUMNS, class RowFactors>
+    template <bool MAY_WIDEN = true, class T, class Sum, int MI, int COLUMNS, class Factors, class Finished = Nothing>
     __device__ __forceinline__ void finish(const MappedOutput &to, int channel, Constants<T> &constants,
-                                           Sum (&sums)[MI][COLUMNS], uint32_t (&words)[16], RowFactors row_factors) {
+                                           Sum (&sums)[MI][COLUMNS], uint32_t (&words)[16], Factors row_factors,
+                                           Finished finished = {}) {
         constexpr int N = SLOT_CHANNELS<T> / 2, COUNT = MI * COLUMNS / N;
         constexpr bool AHEAD = MI * COLUMNS <= 128; // there are registers to keep a column's constants
         float values[N];
@@ -165,6 +170,7 @@ struct Slots {
             __syncwarp();
             ring.release(ring.index);
             ring.next();
+            finished(slot - 1);
             if (slot == COUNT)
                 break;
             if constexpr (COUNT > 1)
@@ -177,16 +183,6 @@ struct Slots {
     }
 
   private:
-    template <int FIRST, int END, class Use>
-    static __device__ __forceinline__ void on_index(int index, Use use) {
-        if constexpr (FIRST + 1 == END)
-            use.template operator()<FIRST>();
-        else if (index < (FIRST + END) / 2)
-            on_index<FIRST, (FIRST + END) / 2>(index, use);
-        else
-            on_index<(FIRST + END) / 2, END>(index, use);
-    }
-
     template <class T, bool MAY_WIDEN, int N>
     __device__ __forceinline__ void finish_slot(const MappedOutput &to, float (&values)[N], uint32_t (&words)[16]) {
         if constexpr (Element<T>::QUANTIZED) {

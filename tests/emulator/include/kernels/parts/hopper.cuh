@@ -42,6 +42,10 @@ inline void prefetch_map(const CUtensorMap &) {}
 inline void prefetch_box(const CUtensorMap &, int, int) {}
 inline void prefetch_bytes(const void *, int) {}
 void load_bytes(uint32_t to, const void *from, int bytes, uint32_t barrier, Site site = {});
+inline void load_bytes_for_two(uint32_t to, const void *from, int bytes, uint32_t barrier, Site site = {}) {
+    for (int rank = 0; rank < 2; rank++)
+        load_bytes(in_block(to, rank, site), from, bytes, in_block(barrier, rank, site), site);
+}
 void load_box(uint32_t to, const CUtensorMap &map, uint32_t barrier, int x, int y, Site site = {});
 inline void load_box_for_two(uint32_t to, const CUtensorMap &map, uint32_t barrier, int x, int y, Site site = {}) {
     for (int rank = 0; rank < 2; rank++)
