@@ -57,7 +57,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
     Slots::init(barriers.slots);
     Ring::init(barriers.stages, p.paired ? 8 : 4);
     if (threadIdx.x < 2)
-        barrier_init(may_start(lane), 4), barrier_init(factors.full(lane), 32), barrier_init(factors.empty(lane), 4);
+        barrier_init(may_start(lane), 4), barrier_init(factors.full(lane), 32), barrier_init(factors.empty(lane), 128);
     if (threadIdx.x == 32) {
         prefetch_map(p.operands.sources[0].map);
         prefetch_map(p.output.output);
@@ -171,7 +171,7 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                             add_moments<T>(shares, words, p.channels - channel - slot / MI * 64);
                 });
             if (normed)
-                factors.release(consumer);
+                barrier_arrive(factors.empty(consumer));
             if (MAY_NORM && p.output_moments.data)
 #pragma unroll
                 for (int i = 0; i < MI; i++)
