@@ -112,6 +112,11 @@ struct Block {
         }
         Cursor<T> cursor(p.operands, first_pixel, first_step + own);
         ring.index = own;
+        // Racecheck holds a block at the cluster's barrier until all its threads wait there. So loaders that will need
+        // a stage back pass it first.
+        const bool wraps = steps > ahead;
+        if (KIND == SPLIT && wraps)
+            __syncwarp(), cluster_wait();
         wait_for_inputs();
         release_next_kernel();
 
@@ -124,7 +129,7 @@ struct Block {
                 cursor.load(p.operands, stage(ring.index), ring.full(ring.index));
                 cursor.seek(p.operands, first_step + (step += LOADERS));
             }
-        if (KIND == SPLIT)
+        if (KIND == SPLIT && !wraps)
             __syncwarp(), cluster_wait();
     }
 
