@@ -225,6 +225,10 @@ bool is_worth_pairing(const ci_step *step, const Sum &sum, const Tile &tile) {
 void offer_tiles(ci_step *step, State &s) {
     const ci_device &device = step->context->device;
     const ci_product &c = s.sum.main;
+    // Where results are wider than the residual, warps use each other's rows of a slot. With a single slot only lane
+    // 0's arrival lies between two uses, and racecheck doesn't count that for the other lanes.
+    const bool widens = c.residual.node && ci_is_quantized(c.residual.node->tensor.dtype) &&
+                        !ci_is_quantized(c.output.node->tensor.dtype);
     for (s.tile = 0; s.tile < CI_COUNT(TILES); s.tile++) {
         const Tile &tile = TILES[s.tile];
         const int64_t tiles = tile_count(c, tile), columns = ci_round_up(c.out_channels, tile.n);
@@ -245,7 +249,7 @@ void offer_tiles(ci_step *step, State &s) {
             work[CI_WORK_LOADS] = fmax(work[CI_WORK_LOADS], unshared_loads(step, c, tile));
             work[CI_WORK_LOADS] *= s.params.prologue.exists() ? 1.3 : 1;
             work[CI_WORK_OWN] = slots, work[CI_WORK_OTHER_TIME] = s.sum.patches.cost(step) + measuring_cost(step, c);
-            if (s.params.stages >= 2)
+            if (s.params.stages >= 2 && (slots > 1 || !widens))
                 ci_offer_variant(step, ci_estimate(&ci_throughput_cost, work), "%dx%d slots %d%s%s", tile.m, tile.n,
                                  slots, s.params.paired ? " paired" : "", step->needs_moments ? " fed" : "");
         }
