@@ -282,8 +282,8 @@ __global__ void __launch_bounds__(128 * (FORMS[I].most_groups() + 1), 1) attend(
     const Shared<I> shared = {shared_address(shared_memory()), (int)blockDim.x / 128 - 1};
     Barriers &barriers = shared_as<Barriers>();
     Ring::init(barriers.stages, 4 * shared.groups), Ring::init(barriers.queries, 4 * shared.groups);
-    if (threadIdx.x < MAX_GROUPS)
-        barrier_init(shared_address(&barriers.turns[threadIdx.x]), 4);
+    if (warp < MAX_GROUPS && elected())
+        barrier_init(shared_address(&barriers.turns[warp]), 4);
     barrier_init_fence();
     __syncthreads();
 

@@ -32,11 +32,17 @@ struct Ring {
     template <int MOST_STAGES>
     __device__ Ring(RingBarriers<MOST_STAGES> &all, int size) : barriers(shared_address(&all)), size(size) {}
 
-    // Called by the whole block, before barrier_init_fence and a __syncthreads.
+    // Called by the whole block, before barrier_init_fence and a __syncthreads. The instruction takes its address from
+    // a uniform register, so a warp's lanes would go through a slow loop one by one. Four warps share the work instead.
     template <int MOST_STAGES>
     static __device__ void init(RingBarriers<MOST_STAGES> &all, int readers) {
-        if (threadIdx.x < 2 * MOST_STAGES)
-            barrier_init(shared_address(&all) + 8 * threadIdx.x, threadIdx.x % 2 ? readers : 1);
+        const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+        const Ring ring(all, MOST_STAGES);
+        if (warp < min(4, MOST_STAGES) && elected())
+#pragma unroll
+            for (int first = 0; first < MOST_STAGES; first += 4)
+                if (first + 4 <= MOST_STAGES || first + warp < MOST_STAGES)
+                    barrier_init(ring.full(first + warp), 1), barrier_init(ring.empty(first + warp), readers);
     }
 
     __device__ uint32_t full(int stage) const { return barriers + 16 * stage; }

@@ -249,8 +249,8 @@ __global__ void __launch_bounds__(128 * (MAX_GROUPS + 1), 1) mlp(const __grid_co
     const Shared<WIDTH> shared(p, groups);
     Ring::init(shared.barriers->up, 4 * groups), Ring::init(shared.barriers->down, 4 * groups);
     Ring::init(shared.barriers->inputs, 4);
-    if (threadIdx.x < MAX_GROUPS)
-        barrier_init(shared_address(&shared.barriers->turns[threadIdx.x]), 4);
+    if (warp < MAX_GROUPS && elected())
+        barrier_init(shared_address(&shared.barriers->turns[warp]), 4);
     barrier_init_fence();
     __syncthreads();
 

@@ -170,12 +170,13 @@ struct Warpgroup {
 template <class T>
 __global__ __launch_bounds__(THREADS, 1) void convolve(const __grid_constant__ Params p) {
 #if CI_HOPPER
-    const Warpgroup<T> g = {p, (int)__shfl_sync(~0u, threadIdx.x / 32, 0)};
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const Warpgroup<T> g = {p, warp};
     const int first_turn = blockIdx.x + g.group * gridDim.x, turn_step = 2 * gridDim.x;
 
     // Before the wait: barriers, weights and addresses.
-    if (threadIdx.x < 7)
-        barrier_init(g.header + 8 * threadIdx.x, 1);
+    if (warp < 7 && elected())
+        barrier_init(g.header + 8 * warp, 1);
     barrier_init_fence();
     __syncthreads();
     if (threadIdx.x == 0)
