@@ -84,7 +84,7 @@ struct Constants {
     }
 };
 
-// A slot is `full` once it is free or holds the residual, and `empty` once each warp has left its results in it.
+// A slot is `full` once it is free or holds the residual, and `empty` once each thread has left its results in it.
 struct Slots {
     struct Nothing {
         __device__ void operator()(int) const {}
@@ -97,7 +97,7 @@ struct Slots {
         : ring(barriers[consumer & 1], count), memory(all_memory + consumer * count * SLOT_BYTES) {}
 
     static __device__ void init(RingBarriers<MOST_SLOTS> (&barriers)[2]) {
-        Ring::init(barriers[0], 4), Ring::init(barriers[1], 4);
+        Ring::init(barriers[0], 128), Ring::init(barriers[1], 128);
     }
 
     // The serving thread's whole job. place_of(i) says where the consumer's i-th slot of results belongs.
@@ -167,8 +167,7 @@ struct Slots {
             ring.await();
             finish_slot<T, MAY_WIDEN>(to, values, words);
             async_fence();
-            __syncwarp();
-            ring.release(ring.index);
+            barrier_arrive(ring.empty(ring.index));
             ring.next();
             finished(slot - 1);
             if (slot == COUNT)
