@@ -22,10 +22,10 @@ struct Params {
     Output output;
     MomentTable moments; // of the input if it is NORMED, which finds them itself without a table; else of the output
     Divisor splits, columns;
-    int spacers;             // in clusters: see count_spacers
-    int stages, inbox_units; // the latter from each block of the cluster
-    bool eager;              // lets the next kernel start even before the one ahead has ended
-    int pairs;               // of tiles, one above the other, that load their weights together
+    int spacers; // in clusters: see count_spacers
+    int stages;
+    bool eager; // lets the next kernel start even before the one ahead has ended
+    int pairs;  // of tiles, one above the other, that load their weights together
 };
 
 // After these come the stages, each a tile's pixels and then its weights, and then the inbox for a split sum's parts.
@@ -112,25 +112,19 @@ struct Block {
         }
         Cursor<T> cursor(p.operands, first_pixel, first_step + own);
         ring.index = own;
-        // Racecheck holds a block at the cluster's barrier until all its threads wait there. So loaders that will need
-        // a stage back pass it first.
-        const bool wraps = steps > ahead;
-        if (KIND == SPLIT && wraps)
+        if (KIND == SPLIT) // here, since racecheck holds a block at this barrier until all its threads wait there
             __syncwarp(), cluster_wait();
-        wait_for_inputs();
-        release_next_kernel();
 
-        // After it: those stages' pixels, and then whole stages as they come free.
+        // From the wait, which is in the first load: those stages' pixels, and then whole stages as they come free.
         if (elected())
 #pragma unroll 1
             for (int step = first; step < steps; ring.skip_few(LOADERS)) {
                 if (step >= ahead)
                     ring.acquire(STAGE_BYTES), load_weights(step, ring.index);
                 cursor.load(p.operands, stage(ring.index), ring.full(ring.index));
+                release_next_kernel();
                 cursor.seek(p.operands, first_step + (step += LOADERS));
             }
-        if (KIND == SPLIT && !wraps)
-            __syncwarp(), cluster_wait();
     }
 
     // The units that this thread will finish.
@@ -139,6 +133,10 @@ struct Block {
         float values[FINISHED * WIDTH];                         // they start from the shift
         float scales[QUANTIZED ? FINISHED * WIDTH : 1];
         uint32_t residuals[FINISHED][WORDS];
+        char *output;
+        ci_activation activation;
+        ci_residual_place place;
+        int wants_moments;
 
         __device__ __forceinline__ void add(int i, float sum) { values[i] += QUANTIZED ? sum * scales[i] : sum; }
     };
@@ -147,6 +145,11 @@ struct Block {
     using Piece = Vector<uint32_t, WIDTH * sizeof(R) / 4>;
 
     __device__ __forceinline__ void locate(Results &r) const {
+        // In 8 bits, the scales leave no registers for these.
+        const auto early = [](auto value) { return QUANTIZED ? value : in_registers(value); };
+        r.output = early((char *)p.output.data), r.activation = early(p.output.activation);
+        r.place = KIND == NORMED ? CI_NO_RESIDUAL : early(p.output.residual_place);
+        r.wants_moments = Element<T>::PAIRED && KIND != NORMED && early((int)(p.moments.data != nullptr));
 #pragma unroll
         for (int i = 0; i < FINISHED; i++) {
             const uint32_t unit = finished_unit(i), own = KIND == SPLIT ? unit / WARPS : i, adjacent = own / 2 * WIDTH;
@@ -182,17 +185,21 @@ struct Block {
     }
 
     // Where each of a warp's units of a split sum goes: an address in the block that finishes it, and a barrier if
-    // that is another block. Stores to those are slow.
+    // that is another block. Stores to those are slow. In an inbox, a unit's parts lie one after the other.
     struct Targets {
         uint32_t addresses[BN / 8], barriers[BN / 8];
+        uint32_t inbox; // the first part of the first unit that this warp finishes
+        int parts;
     };
 
     __device__ __forceinline__ void aim(Targets &to) const {
+        to.inbox = in_registers(stage(p.stages) + warp * splits * UNIT_BYTES) + lane * 16;
+        to.parts = in_registers(splits);
 #pragma unroll
         for (int j = 0; j < BN / 8; j++) {
             uint32_t slot = j * WARPS + warp;
             const int owner = p.splits.take_remainder(slot);
-            const uint32_t address = stage(p.stages) + (rank * p.inbox_units + slot) * UNIT_BYTES + lane * 16;
+            const uint32_t address = stage(p.stages) + (slot * splits + rank) * UNIT_BYTES + lane * 16;
             to.addresses[j] = owner == rank ? address : in_block(address, owner);
             to.barriers[j] = owner == rank ? 0 : in_block(inbox_full(), owner);
             pin(to.addresses[j]);
@@ -246,9 +253,8 @@ struct Block {
         barrier_arrive(inbox_full());
     }
 
-    __device__ __forceinline__ void receive(Results &r) const {
+    __device__ __forceinline__ void receive(Results &r, const Targets &to) const {
         barrier_wait(inbox_full(), 0);
-        const Vector<float, 4> *inbox = (const Vector<float, 4> *)(shared_memory() + stage_at(p.stages)) + threadIdx.x;
 #pragma unroll
         for (int i = 0; i < FINISHED; i++) {
             if (finished_unit(i) >= UNITS)
@@ -257,7 +263,8 @@ struct Block {
             for (int from = 0; from < MOST_SPLITS; from++) {
                 if ((from + 1) * i >= EACH) // with so many splits, a warp finishes fewer units
                     continue;
-                const auto part = from < splits ? inbox[(from * p.inbox_units + i * WARPS) * 32] : Vector<float, 4>{};
+                const uint32_t address = to.inbox + (i * WARPS * to.parts + from) * UNIT_BYTES;
+                const auto part = from < to.parts ? at_address<Vector<float, 4>>(address) : Vector<float, 4>{};
 #pragma unroll
                 for (int j = 0; j < 4; j++)
                     r.add(4 * i + j, part.at[j]);
@@ -282,6 +289,7 @@ struct Block {
     }
 
     __device__ __forceinline__ void store(Results &r) const {
+        pin(r.output);
         uint32_t words[FINISHED * WORDS];
         const auto give_residual = [&]<class R>(R, uint32_t *to) {
             constexpr int N = sizeof(Piece<R>) / 4;
@@ -296,21 +304,20 @@ struct Block {
                 for (int j = 0; j < CI_COUNT(piece.at); j++)
                     piece.at[j] = words[i * CI_COUNT(piece.at) + j];
                 if (r.offsets[i] != ~0u)
-                    *(Piece<R> *)((R *)p.output.data + r.offsets[i]) = piece;
+                    *(Piece<R> *)((R *)r.output + r.offsets[i]) = piece;
             }
         };
-        const ci_residual_place place = KIND == NORMED ? CI_NO_RESIDUAL : p.output.residual_place;
         if constexpr (QUANTIZED) {
             finish_scaled<T>(
-                p.output.scaling, p.output.activation, place, r.values, words,
+                p.output.scaling, r.activation, r.place, r.values, words,
                 [&](auto type) { give_residual(type, words); }, store_words);
         } else {
             finish_sums<T>(
-                p.output.activation, place, r.values, [&](uint32_t *to) { give_residual(T(), to); }, words);
+                r.activation, r.place, r.values, [&](uint32_t *to) { give_residual(T(), to); }, words);
             store_words(T());
         }
-        if constexpr (Element<T>::PAIRED && KIND != NORMED)
-            if (p.moments.data)
+        if constexpr (Element<T>::PAIRED)
+            if (r.wants_moments)
                 store_moments(r, words);
     }
 
@@ -339,7 +346,7 @@ struct Block {
         multiply(sums, factors);
         if constexpr (KIND == SPLIT) {
             send(sums, targets);
-            receive(results);
+            receive(results, targets);
         } else {
 #pragma unroll
             for (int i = 0; i < FINISHED * WIDTH; i++)

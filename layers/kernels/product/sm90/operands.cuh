@@ -100,7 +100,8 @@ struct Cursor {
         tap_x = s.kernel_w.take_remainder(tap_y);
     }
 
-    // Requests this step's pixels, and moves on.
+    // Requests this step's pixels, and moves on. It waits for the kernel ahead itself, as the last thing before the
+    // request: whatever came after the wait, such as a first look at the parameters, would delay the whole kernel.
     __device__ void load(const Operands &o, uint32_t to, uint32_t barrier) {
         if (step < o.main_steps)
             load_from(o.sources[0], to, barrier);
@@ -111,11 +112,14 @@ struct Cursor {
     }
 
     __device__ void load_from(const Source &s, uint32_t to, uint32_t barrier) {
-        if (s.pointwise)
+        if (s.pointwise) {
+            wait_for_inputs();
             load_box(to, s.map, barrier, Element<T>::STEP_CHANNELS * chunk, pixel);
-        else
+        } else {
+            wait_for_inputs();
             load_im2col(to, s.map, barrier, Element<T>::STEP_CHANNELS * chunk, x * s.stride_w - s.pad_left,
                         y * s.stride_h - s.pad_top, n, tap_x * s.dilation_w, tap_y * s.dilation_h);
+        }
         if (++chunk < s.chunks.value)
             return;
         chunk = 0;

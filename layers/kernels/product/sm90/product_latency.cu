@@ -28,13 +28,13 @@ struct State {
 Kind kind_of(const Sum &sum, const Variant &v) { return sum.main.norm ? NORMED : v.splits > 1 ? SPLIT : WHOLE; }
 
 struct Layout {
-    int steps, inbox_units, stages, resident, pairs = 0;
+    int steps, stages, resident, pairs = 0;
     ci_launch_shape shape;
 
     Layout(const ci_step *step, const Sum &sum, const Variant &v) {
         const Tile &tile = TILES[v.tile];
         steps = (int)ci_ceil_div(sum.steps(), v.splits);
-        inbox_units = v.splits > 1 ? (int)ci_ceil_div(tile.m * tile.n / 128, v.splits) : 0;
+        const int inbox_units = v.splits > 1 ? (int)ci_ceil_div(tile.m * tile.n / 128, v.splits) : 0;
         const int limit = step->context->device.shared_bytes, stage_bytes = (tile.m + tile.n) * ROW_BYTES;
         const int fixed = BARRIER_BYTES + v.splits * inbox_units * UNIT_BYTES;
         stages = (int)ci_min(ci_min(steps, MOST_STAGES), ((v.alone ? limit : limit / 2 - 512) - fixed) / stage_bytes);
@@ -89,7 +89,8 @@ double estimate(ci_step *step, const Sum &sum, const Variant &v) {
 
 // Offers the few variants that promise most, each as it is and eager.
 void offer_best(ci_step *step, State &s) {
-    constexpr int OFFERS = 10, SHORT_SUM = 8, SMALL_CLUSTER = 3;
+    constexpr int OFFERS = 10;
+    constexpr double EAGER_LOSS = 0.01; // it wins only now and then, which tuning finds out
     Variant all[2 * MOST_SPLITS * CI_COUNT(TILES)], *end = all;
     for (bool alone : {false, true})
         for (int splits = 1; splits <= ci_min(MOST_SPLITS, step->context->device.most_cluster); splits++)
@@ -102,14 +103,11 @@ void offer_best(ci_step *step, State &s) {
         if (isinf(best->cost))
             return;
         const Variant &v = s.variant = *best;
-        const double cost = estimate(step, s.sum, v),
-                     eager_gain = !v.alone && v.splits <= SMALL_CLUSTER && Layout(step, s.sum, v).steps <= SHORT_SUM
-                                      ? 0.01
-                                      : -0.01;
+        const double cost = estimate(step, s.sum, v);
         offer_moments(step, s.sum.main, ci_ceil_div(s.sum.main.out_channels, TILES[v.tile].n) * v.splits);
         for (bool eager : {false, true}) {
             s.params.eager = eager;
-            ci_offer_variant(step, cost - eager * eager_gain, "%dx%d split %d%s%s%s%s", TILES[v.tile].m,
+            ci_offer_variant(step, cost + eager * EAGER_LOSS, "%dx%d split %d%s%s%s%s", TILES[v.tile].m,
                              TILES[v.tile].n, v.splits, Layout(step, s.sum, v).pairs ? " paired" : "",
                              v.alone ? " alone" : "", eager ? " eager" : "", step->needs_moments ? " fed" : "");
         }
@@ -139,7 +137,6 @@ cinfer_status prepare(ci_step *step) {
                 Divisor::of(ci_ceil_div(s.sum.main.out_channels, TILES[s.variant.tile].n)),
                 0,
                 l.stages,
-                l.inbox_units,
                 s.params.eager,
                 l.pairs};
     CI_TRY(ci_product_scaling(step, &s.sum.main, &s.params.output.scaling));

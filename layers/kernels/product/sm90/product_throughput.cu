@@ -56,8 +56,8 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
 
     Slots::init(barriers.slots);
     Ring::init(barriers.stages, p.paired ? 8 : 4);
-    if (threadIdx.x < 2)
-        barrier_init(may_start(lane), 4), barrier_init(factors.full(lane), 32), barrier_init(factors.empty(lane), 128);
+    if (const int own = warp - 4; (own == 0 || own == 1) && elected())
+        barrier_init(may_start(own), 4), barrier_init(factors.full(own), 32), barrier_init(factors.empty(own), 128);
     if (threadIdx.x == 32) {
         prefetch_map(p.operands.sources[0].map);
         prefetch_map(p.output.output);
@@ -66,7 +66,8 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
     __syncthreads();
     if (p.paired)
         cluster_arrive_relaxed(), cluster_wait();
-    wait_for_inputs();
+    if (warp != 0) // that one waits in its first load of pixels
+        wait_for_inputs();
     if (p.schedule.early)
         release_next_kernel();
 
@@ -80,12 +81,14 @@ __global__ __launch_bounds__(PERSISTENT_THREADS, 1) void multiply(const __grid_c
                     const uint32_t stage = stages + ring.index * STAGE_BYTES;
                     const char *weights = p.operands.weights_at(cursor.step, at.x);
                     const uint32_t full = ring.acquire(STAGE_BYTES);
-                    if (const int first = blockIdx.x % 2 * BM / 2; p.paired)
+                    load_bytes(stage + BM * ROW_BYTES, weights, BN * ROW_BYTES, full);
+                    if (const int first = blockIdx.x % 2 * BM / 2; p.paired) {
+                        wait_for_inputs();
                         load_box_for_two(stage + first * ROW_BYTES, p.operands.sources[0].map, full,
                                          Element<T>::STEP_CHANNELS * cursor.step++, at.y + first);
-                    else
+                    } else {
                         cursor.load(p.operands, stage, full);
-                    load_bytes(stage + BM * ROW_BYTES, weights, BN * ROW_BYTES, full);
+                    }
                 }
             }
             if (p.paired) // this block must outlive the other's releases
@@ -225,10 +228,6 @@ bool is_worth_pairing(const ci_step *step, const Sum &sum, const Tile &tile) {
 void offer_tiles(ci_step *step, State &s) {
     const ci_device &device = step->context->device;
     const ci_product &c = s.sum.main;
-    // Where results are wider than the residual, warps use each other's rows of a slot. With a single slot only lane
-    // 0's arrival lies between two uses, and racecheck doesn't count that for the other lanes.
-    const bool widens = c.residual.node && ci_is_quantized(c.residual.node->tensor.dtype) &&
-                        !ci_is_quantized(c.output.node->tensor.dtype);
     for (s.tile = 0; s.tile < CI_COUNT(TILES); s.tile++) {
         const Tile &tile = TILES[s.tile];
         const int64_t tiles = tile_count(c, tile), columns = ci_round_up(c.out_channels, tile.n);
@@ -249,7 +248,7 @@ void offer_tiles(ci_step *step, State &s) {
             work[CI_WORK_LOADS] = fmax(work[CI_WORK_LOADS], unshared_loads(step, c, tile));
             work[CI_WORK_LOADS] *= s.params.prologue.exists() ? 1.3 : 1;
             work[CI_WORK_OWN] = slots, work[CI_WORK_OTHER_TIME] = s.sum.patches.cost(step) + measuring_cost(step, c);
-            if (s.params.stages >= 2 && (slots > 1 || !widens))
+            if (s.params.stages >= 2)
                 ci_offer_variant(step, ci_estimate(&ci_throughput_cost, work), "%dx%d slots %d%s%s", tile.m, tile.n,
                                  slots, s.params.paired ? " paired" : "", step->needs_moments ? " fed" : "");
         }
