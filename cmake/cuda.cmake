@@ -31,6 +31,9 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 
 set_target_properties(cinfer_objects PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden)
 set(cuda_flags -std=c++20 -Xcompiler=-fno-exceptions,-fno-threadsafe-statics -Xfatbin=-compress-all)
+# nvcc parses <cmath> three times for each file. This include guard leaves out libstdc++'s special functions, which no
+# kernel uses and which take a tenth of a build for one architecture.
+list(APPEND cuda_flags -D_GLIBCXX_BITS_SPECFUN_H)
 if(CINFER_WERROR)
   list(APPEND cuda_flags -Werror=all-warnings)
 endif()
