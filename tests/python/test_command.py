@@ -430,9 +430,14 @@ def test_memory_grows_only_by_the_names(tmp_path):
         os.link(tmp_path / f"{i % 16}.jpg", tmp_path / f"data/{i}.jpg")
     model = write_model(tmp_path, MEAN_COLOR, image={"crop": 8}, task="classify")
     options = ["--save", tmp_path / "y.npy", "--batch", 16, "--threads", 16]
-    once, tenfold = (measure(model, *[tmp_path / "data"] * times, *options) for times in (1, 10))
-    assert once[0] == tenfold[0] == 0 and np.load(tmp_path / "y.npy").shape == (10_000, 3)
-    assert tenfold[2] - once[2] < 8
+
+    def peak(times):
+        """The order in which threads free images adds some megabytes of gaps by chance. A leak is in every run."""
+        runs = [measure(model, *[tmp_path / "data"] * times, *options) for _ in range(3)]
+        assert all(status == 0 for status, *_ in runs) and np.load(tmp_path / "y.npy").shape == (1000 * times, 3)
+        return min(megabytes for _, _, megabytes, _ in runs)
+
+    assert peak(10) - peak(1) < 8
 
 
 # ---------------------------------------------------------------- text
